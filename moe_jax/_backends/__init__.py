@@ -1,0 +1,65 @@
+"""The back ends, and the choice between them."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+import jax
+
+from moe_jax import _checks
+from moe_jax._activations import Activation
+from moe_jax._backends import hopper, reference, xla
+from moe_jax._backends.problem import Problem
+from moe_jax._device import current_device
+from moe_jax._experts import Experts
+from moe_jax._rule import RoutingRule
+
+_logger = logging.getLogger("moe_jax")
+
+
+class Backend(Protocol):
+    """A module that implements the stages. Its arguments are checked, and never empty."""
+
+    def obstacle(self, problem: Problem) -> str | None:
+        """Why this back end cannot run `problem` on the current device, if it cannot."""
+
+    def route(
+        self, logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
+    ) -> tuple[jax.Array, jax.Array]: ...
+
+    def apply_experts(
+        self,
+        x: jax.Array,
+        ids: jax.Array,
+        weights: jax.Array | None,
+        experts: Experts,
+        activation: Activation,
+        weight_input: bool,
+    ) -> jax.Array: ...
+
+    def grouped_matmul(
+        self, lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
+    ) -> jax.Array:
+        """Group g is rows `starts[g]` to `starts[g + 1]`."""
+
+
+# Fastest first.
+BACKENDS: dict[str, Backend] = {"hopper": hopper, "xla": xla, "reference": reference}
+BACKEND_NAMES = ("auto", *BACKENDS)
+
+
+def choose_backend(name: str, problem: Problem) -> str:
+    """Resolves "auto", or makes sure that the named back end can run `problem`."""
+    _checks.choice("backend", name, BACKEND_NAMES)
+    if name != "auto":
+        if reason := BACKENDS[name].obstacle(problem):
+            raise ValueError(f"backend={name!r} cannot run this: {reason}. Use 'auto' or 'xla'.")
+        return name
+    chosen = next(name for name, backend in BACKENDS.items() if not backend.obstacle(problem))
+    if current_device().is_gpu and chosen != "hopper":
+        _warn_once(f"moe_jax is using the slower {chosen!r} back end: {hopper.obstacle(problem)}.")
+    return chosen
+
+
+_warn_once: Callable[[str], None] = functools.cache(_logger.warning)

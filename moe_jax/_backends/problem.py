@@ -1,0 +1,15 @@
+"""What decides whether a back end can run a call."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The mappings' keys are the names that the caller knows, for use in messages."""
+
+    experts: int
+    dtypes: Mapping[str, jax.typing.DTypeLike] = dataclasses.field(default_factory=dict)
+    widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the matrices.

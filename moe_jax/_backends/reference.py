@@ -1,0 +1,94 @@
+"""The oracle: every expert on every token, in float32. It shares no code with the other back ends."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from moe_jax._activations import Activation
+from moe_jax._backends.problem import Problem
+from moe_jax._experts import Experts, up_projections
+from moe_jax._rule import RoutingRule
+
+
+def obstacle(problem: Problem) -> str | None:
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def route(
+    logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
+) -> tuple[jax.Array, jax.Array]:
+    log_scores = (jax.nn.log_softmax if rule.score == "softmax" else jax.nn.log_sigmoid)(logits)
+    if bias is None and rule.top_groups == rule.num_groups:
+        merit = logits
+    else:
+        merit = jnp.exp(log_scores) + (0 if bias is None else bias)
+    merit = jnp.nan_to_num(merit, nan=-jnp.inf)
+
+    groups = merit.reshape(len(merit), rule.num_groups, -1)
+    group_merit = jnp.sort(groups)[..., -2:].sum(-1)
+    group_rank = jnp.argsort(jnp.argsort(-group_merit))
+    allowed = jnp.where((group_rank < rule.top_groups)[..., None], groups, -jnp.inf)
+    ids = jnp.argsort(-allowed.reshape(merit.shape))[:, :top_k].astype(jnp.int32)
+
+    chosen = jnp.take_along_axis(log_scores, ids, axis=1)
+    return ids, rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
+
+
+def _linear(x: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
+    y = jnp.einsum("ti,io->to", x.astype(jnp.float32), w.astype(jnp.float32), precision="highest")
+    return y if b is None else y + b.astype(jnp.float32)
+
+
+def mlp(x: jax.Array, expert: Experts, activation: Activation) -> jax.Array:
+    """One expert, whose arrays have no leading axis, on all of `x`."""
+    hidden = activation.function(*(_linear(x, w, b) for w, b in up_projections(expert)))
+    return _linear(hidden, expert.w_down, expert.b_down)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def apply_experts(
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None,
+    experts: Experts,
+    activation: Activation,
+    weight_input: bool,
+) -> jax.Array:
+    slot_weights = jnp.ones(ids.shape, jnp.float32) if weights is None else weights
+
+    def add_expert(y: jax.Array, item: tuple[jax.Array, Experts]) -> tuple[jax.Array, None]:
+        index, expert = item
+        chosen = ids == index
+        weight = jnp.where(chosen, slot_weights, 0)
+
+        # `where`, not a product with zero, keeps a NaN from reaching tokens that chose otherwise.
+        def on_tokens(uses: jax.Array, inputs: jax.Array) -> jax.Array:
+            return jnp.where(uses, mlp(jnp.where(uses, inputs, 0), expert, activation), 0)
+
+        if weight_input:
+            for j in range(ids.shape[1]):
+                y += on_tokens(chosen[:, j, None], x * weight[:, j, None])
+        else:
+            y += on_tokens(chosen.any(1, keepdims=True), x) * weight.sum(1, keepdims=True)
+        return y, None
+
+    zeros = jnp.zeros_like(x, jnp.float32)
+    y, _ = lax.scan(add_expert, zeros, (jnp.arange(experts.num_experts), experts))
+    return y.astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def grouped_matmul(
+    lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
+) -> jax.Array:
+    row = jnp.arange(len(lhs))[:, None]
+
+    def fill_group(y: jax.Array, group: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        start, end, matrix = group
+        return jnp.where((start <= row) & (row < end), _linear(lhs, matrix), y), None
+
+    zeros = jnp.zeros_like(lhs, jnp.float32, shape=(len(lhs), rhs.shape[2]))
+    return lax.scan(fill_group, zeros, (starts[:-1], starts[1:], rhs))[0].astype(dtype)

@@ -1,0 +1,149 @@
+"""Plain JAX over sorted tiles, for any device. Its cost grows with tokens × top_k."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from moe_jax._activations import Activation
+from moe_jax._backends.problem import Problem
+from moe_jax._experts import Experts, up_projections
+from moe_jax._rule import RoutingRule
+from pallas_kernels import busy_expert_rows, table_from_sizes
+
+_MAX_TILE_ROWS = 512
+
+
+def obstacle(problem: Problem) -> str | None:
+    return None
+
+
+def log_scores(logits: jax.Array, rule: RoutingRule) -> jax.Array:
+    """Logarithms, so that scores which underflow can still be normalised."""
+    return jax.nn.log_softmax(logits) if rule.score == "softmax" else jax.nn.log_sigmoid(logits)
+
+
+def weights_of(logits: jax.Array, ids: jax.Array, rule: RoutingRule) -> jax.Array:
+    chosen = jnp.take_along_axis(log_scores(logits, rule), ids, axis=1)
+    return rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
+
+
+def _rankable(merit: jax.Array) -> jax.Array:
+    """NaN ranks last but above -inf, which is kept for what is ruled out. Zeros lose their sign."""
+    worst = jnp.finfo(jnp.float32).min
+    return jnp.where(merit > worst, jnp.where(merit == 0, 0, merit), worst)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def route(
+    logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
+) -> tuple[jax.Array, jax.Array]:
+    is_grouped = rule.top_groups < rule.num_groups
+    # Scores rank as their logits do, and logits do not saturate into ties.
+    merit = jnp.exp(log_scores(logits, rule)) if is_grouped or bias is not None else logits
+    merit = lax.stop_gradient(_rankable(merit if bias is None else merit + bias))
+    if is_grouped:
+        groups = merit.reshape(len(merit), rule.num_groups, -1)
+        group_merit = lax.top_k(groups, min(2, groups.shape[2]))[0].sum(2)
+        _, best_groups = lax.top_k(_rankable(group_merit), rule.top_groups)
+        is_kept = (best_groups[:, None] == jnp.arange(rule.num_groups)[:, None]).any(2)
+        merit = jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(merit.shape)
+    _, ids = lax.top_k(merit, top_k)
+    return ids, weights_of(logits, ids, rule)
+
+
+def _linear(x: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
+    y = jnp.dot(x, w, preferred_element_type=jnp.float32)
+    return y if b is None else y + b.astype(jnp.float32)
+
+
+def mlp(
+    x: jax.Array, expert: Experts, activation: Activation, scale: jax.Array | None = None
+) -> jax.Array:
+    """One expert, whose arrays have no leading axis, on all of `x * scale`; in float32."""
+    arguments = []
+    for w, b in up_projections(expert):
+        # Scaling the product rather than x spares x a rounding.
+        product = _linear(x, w) if scale is None else _linear(x, w) * scale
+        arguments.append(product if b is None else product + b.astype(jnp.float32))
+    hidden = activation.function(*arguments).astype(jnp.result_type(x, expert.w_down))
+    return _linear(hidden, expert.w_down, expert.b_down)
+
+
+def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """`array[rows]`, with zeros for negative rows."""
+    return array.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _map_tiles(
+    compute: Callable[[jax.Array, jax.Array], jax.Array], starts: jax.Array, rows: int
+) -> tuple[jax.Array, jax.Array]:
+    """Calls `compute(expert, rows)` on each tile of sorted rows, with -1 for padding rows.
+
+    Returns the tiles' results, concatenated, and where each sorted row lies in them, or -1.
+    """
+    experts = len(starts) - 1
+    busy_rows = min(rows, busy_expert_rows(rows, experts))
+    tile_rows = math.ceil(busy_rows / math.ceil(busy_rows / _MAX_TILE_ROWS))
+    table = table_from_sizes(jnp.diff(starts), rows, tile_rows)
+    tiles = jnp.arange(len(table.expert), dtype=jnp.int32)
+    offsets = (tiles - table.first_tile)[:, None] * tile_rows + jnp.arange(tile_rows, dtype=jnp.int32)
+    is_live = offsets < table.expert_rows[:, None]
+    members = jnp.where(is_live, starts[table.expert][:, None] + offsets, -1)
+
+    blank = jax.eval_shape(compute, table.expert[0], members[0])
+
+    def run_tile(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
+        def skip(_: jax.Array, rows: jax.Array) -> jax.Array:
+            return jnp.zeros_like(blank)
+
+        return lax.cond(tile[1][0] >= 0, compute, skip, *tile)
+
+    results = lax.map(run_tile, (table.expert, members)).reshape(members.size, -1)
+    places = jnp.full(rows, -1, jnp.int32).at[members.ravel()]
+    every_place = jnp.arange(members.size, dtype=jnp.int32)
+    return results, places.set(every_place, mode="drop", wrap_negative_indices=False)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def apply_experts(
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None,
+    experts: Experts,
+    activation: Activation,
+    weight_input: bool,
+) -> jax.Array:
+    count, top_k = experts.num_experts, ids.shape[1]
+    keys = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
+    keys, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
+    starts = jnp.searchsorted(keys, jnp.arange(count + 1), method="scan_unrolled").astype(jnp.int32)
+
+    def compute(expert: jax.Array, rows: jax.Array) -> jax.Array:
+        pairs = jnp.where(rows >= 0, pair_of_row[rows], -1)
+        scale = None
+        if weight_input and weights is not None:
+            scale = _take(weights.ravel(), pairs)[:, None]
+        one = jax.tree.map(lambda stacked: stacked[expert], experts)
+        y = mlp(_take(x, pairs // top_k), one, activation, scale)
+        return y.astype(jnp.result_type(x, experts.w_down))
+
+    results, place_of_row = _map_tiles(compute, starts, ids.size)
+    places = jnp.zeros_like(place_of_row).at[pair_of_row].set(place_of_row).reshape(ids.shape)
+    picks = _take(results, places).astype(jnp.float32)
+    if weights is not None and not weight_input:
+        picks *= jnp.where(places >= 0, weights, 0)[..., None]
+    return picks.sum(1).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def grouped_matmul(
+    lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
+) -> jax.Array:
+    def compute(group: jax.Array, rows: jax.Array) -> jax.Array:
+        return _linear(_take(lhs, rows), rhs[group]).astype(dtype)
+
+    return _take(*_map_tiles(compute, starts, len(lhs)))

@@ -1,0 +1,61 @@
+"""What JAX's default device is, as far as choosing a back end and a tactic needs."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from pallas_kernels import Gpu
+
+_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    name: str
+    is_gpu: bool
+    hopper: Gpu | None = None  # None on anything but compute capability 9.0.
+
+
+_assumed = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def assume_device(device: Device) -> Iterator[None]:
+    """Traces as if for `device`: to compile for an absent GPU, or to interpret its kernels."""
+    with _assumed(device):
+        yield
+
+
+def current_device() -> Device:
+    if _assumed.value is not None:
+        return _assumed.value
+    default = jax.default_device.value
+    if default is None or isinstance(default, str):
+        default = jax.local_devices(backend=default)[0]
+    return _describe(default)
+
+
+@functools.cache
+def _describe(device: Any) -> Device:
+    if getattr(device, "compute_capability", None) != "9.0":
+        return Device(device.device_kind, is_gpu=device.platform == "gpu")
+    gpu = Gpu(device.core_count, device.shared_memory_per_block_optin, _l2_bytes(device))
+    return Device(device.device_kind, is_gpu=True, hopper=gpu)
+
+
+def _l2_bytes(device: Any) -> int:
+    """JAX does not report the L2's size, so this asks the driver that JAX has loaded."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    handle, size = ctypes.c_int(), ctypes.c_int()
+    status = driver.cuDeviceGet(ctypes.byref(handle), device.local_hardware_id)
+    status = status or driver.cuDeviceGetAttribute(
+        ctypes.byref(size), _CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle
+    )
+    if status:
+        raise RuntimeError(f"CUDA error {status} while reading the L2 size of {device}.")
+    return size.value

@@ -1,0 +1,84 @@
+"""The weights of a set of experts."""
+
+import dataclasses
+
+import jax
+
+from moe_jax import _checks
+from moe_jax._activations import ActivationLike, resolve_activation
+
+# E experts, hidden size H, intermediate size I.
+AXES = {"w_gate": "EHI", "w_up": "EHI", "w_down": "EIH", "b_gate": "EI", "b_up": "EI", "b_down": "EH"}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """A pytree of E stacked MLPs, with matrices in Flax's [in, out] order.
+
+    Attributes:
+      w_gate: [E, H, I], or None for an ungated activation.
+      w_up: [E, H, I].
+      w_down: [E, I, H].
+      b_gate: [E, I], or None.
+      b_up: [E, I], or None.
+      b_down: [E, H], or None.
+    """
+
+    w_gate: jax.Array | None
+    w_up: jax.Array
+    w_down: jax.Array
+    b_gate: jax.Array | None = None
+    b_up: jax.Array | None = None
+    b_down: jax.Array | None = None
+
+    @property
+    def num_experts(self) -> int:
+        return self.w_up.shape[-3]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.w_up.shape[-2]
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.w_up.shape[-1]
+
+
+def up_projections(experts: Experts) -> list[tuple[jax.Array, jax.Array | None]]:
+    """The (matrix, bias) pairs whose results are the activation's arguments, in order."""
+    gate = [] if experts.w_gate is None else [(experts.w_gate, experts.b_gate)]
+    return [*gate, (experts.w_up, experts.b_up)]
+
+
+def checked_experts(experts: Experts, activation: ActivationLike) -> Experts:
+    """Returns `experts` with JAX arrays in it, or raises.
+
+    The constructor cannot check, because a pytree must take any leaves: specs, masks, stacks.
+    """
+    _checks.instance("experts", experts, Experts)
+    if resolve_activation(activation).is_gated:
+        if experts.w_gate is None:
+            raise ValueError(
+                f"activation {activation!r} is gated, but experts.w_gate is None. "
+                "Give a w_gate, or use an ungated activation such as 'gelu'."
+            )
+    elif experts.w_gate is not None or experts.b_gate is not None:
+        raise ValueError(
+            f"activation {activation!r} is ungated, so experts.w_gate and experts.b_gate must be "
+            "None. To use them, choose a gated activation such as 'swiglu'."
+        )
+    arrays = {
+        name: _checks.floats(f"experts.{name}", getattr(experts, name))
+        for name in AXES
+        if getattr(experts, name) is not None or name in ("w_up", "w_down")
+    }
+    _checks.rank("experts.w_up", arrays["w_up"], 3, "[E, H, I]")
+    sizes = dict(zip("EHI", arrays["w_up"].shape, strict=True))
+    _checks.count("E, the number of experts,", sizes["E"], most=_checks.MAX_EXPERTS)
+    _checks.count("H, the hidden size of experts.w_up,", sizes["H"])
+    _checks.count("I, the intermediate size of experts.w_up,", sizes["I"])
+    for name, array in arrays.items():
+        expected = tuple(sizes[axis] for axis in AXES[name])
+        _checks.shape(f"experts.{name}", array, expected, f"[{', '.join(AXES[name])}]")
+    return dataclasses.replace(experts, **arrays)

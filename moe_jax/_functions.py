@@ -1,0 +1,177 @@
+"""The public functions: each checks its arguments, then hands them to a back end."""
+
+import contextlib
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from moe_jax import _checks
+from moe_jax._activations import ActivationLike, resolve_activation
+from moe_jax._backends import BACKENDS, Problem, choose_backend
+from moe_jax._experts import Experts, checked_experts
+from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
+
+
+def route(
+    logits: ArrayLike,
+    top_k: int,
+    rule: RoutingRule = DEFAULT_RULE,
+    bias: ArrayLike | None = None,
+    *,
+    backend: str = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """Chooses each token's `top_k` experts, best first. Ties go to the lowest id; NaN ranks last.
+
+    >>> ids, weights = route(jnp.log(jnp.array([[1.0, 6.0, 1.0, 2.0]])), top_k=2)
+    >>> ids.tolist(), weights.round(2).tolist()
+    ([[1, 3]], [[0.75, 0.25]])
+
+    Args:
+      logits: [..., E].
+      top_k: How many distinct experts a token gets.
+      rule: How logits become scores, and scores weights.
+      bias: [E], added to the scores for the choice only. The weights do not see it.
+      backend: "auto", "hopper", "xla" or "reference".
+
+    Returns:
+      int32 ids and float32 weights, both [..., top_k].
+    """
+    logits = _checks.floats("logits", logits).astype(jnp.float32)
+    if logits.ndim == 0:
+        raise ValueError("logits must have shape [..., E], but got a scalar.")
+    *batch, experts = logits.shape
+    _checks.count("E, the last axis of logits,", experts, most=_checks.MAX_EXPERTS)
+    _checks.instance("rule", rule, RoutingRule)
+    check_rule(rule, experts, top_k)
+    _checks.rows("tokens × top_k", math.prod(batch) * int(top_k))
+    if bias is not None:
+        bias = _checks.floats("bias", bias).astype(jnp.float32)
+        _checks.shape("bias", bias, (experts,), "[E]")
+    stages = BACKENDS[choose_backend(backend, Problem(experts))]
+    shape = (*batch, top_k)
+    if logits.size == 0:
+        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+    ids, weights = stages.route(logits.reshape(-1, experts), bias, int(top_k), rule)
+    return ids.reshape(shape), weights.reshape(shape)
+
+
+def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
+    """What `apply_experts` asks of a back end, for an x of `dtype`."""
+    matrices = {"w_gate": experts.w_gate, "w_up": experts.w_up, "w_down": experts.w_down}
+    return Problem(
+        experts.num_experts,
+        {"x": dtype} | {name: w.dtype for name, w in matrices.items() if w is not None},
+        {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
+    )
+
+
+def apply_experts(
+    x: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike | None,
+    experts: Experts,
+    activation: ActivationLike = "swiglu",
+    weight_input: bool = False,
+    backend: str = "auto",
+) -> jax.Array:
+    """Returns y[t] = Σⱼ weights[t, j] · expert[ids[t, j]](x[t]), in x's dtype.
+
+    >>> doubler = Experts(None, w_up=jnp.full((1, 1, 1), 2.0), w_down=jnp.ones((1, 1, 1)))
+    >>> x, ids, weights = jnp.array([[3.0]]), jnp.array([[0, -1]]), jnp.array([[0.5, 9.0]])
+    >>> apply_experts(x, ids, weights, doubler, activation="relu").tolist()
+    [[3.0]]
+
+    Args:
+      x: [..., H].
+      ids: Integers [..., k]. One outside [0, E) means "no expert" and adds exactly zero. A
+        repeated one counts each time.
+      weights: [..., k], or None for ones.
+      experts: The matrices and biases.
+      activation: "swiglu", "geglu", "relu", "relu2", "gelu", "silu", "identity", or a
+        `ClampedSwiGLU`.
+      weight_input: Whether a weight multiplies the expert's input rather than its output.
+      backend: "auto", "hopper", "xla" or "reference".
+    """
+    experts = checked_experts(experts, activation)
+    x, ids = _checks.floats("x", x), _checks.int32s("ids", ids)
+    _checks.last_axis("x", x, experts.hidden_size, "H")
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"ids must have shape [..., k] with x's leading axes {x.shape[:-1]}, "
+            f"but got {ids.shape}."
+        )
+    _checks.rows("tokens × top_k", ids.size)
+    if weights is not None:
+        weights = _checks.floats("weights", weights).astype(jnp.float32)
+        _checks.shape("weights", weights, ids.shape, "ids.shape")
+    _checks.flag("weight_input", weight_input)
+    stages = BACKENDS[choose_backend(backend, experts_problem(x.dtype, experts))]
+    if ids.size == 0:
+        return jnp.zeros_like(x)
+    flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, ids, weights))
+    y = stages.apply_experts(*flat, experts, resolve_activation(activation), bool(weight_input))
+    return y.reshape(x.shape)
+
+
+def grouped_matmul(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: lax.Precision | str | None = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    backend: str = "auto",
+) -> jax.Array:
+    """Multiplies consecutive groups of rows each by its own matrix, like `jax.lax.ragged_dot`.
+
+    >>> rhs = jnp.array([[[2.0]], [[3.0]]])
+    >>> grouped_matmul(jnp.ones((4, 1)), rhs, jnp.array([1, 2])).tolist()
+    [[2.0], [3.0], [3.0], [0.0]]
+
+    Args:
+      lhs: [M, K].
+      rhs: [G, K, N].
+      group_sizes: Integers [G]. Rows after the last group give zeros. A group is cut off at row
+        M, and a negative size counts as zero.
+      precision: For float32 operands, as in `jax.lax.dot`. Sums are always in float32.
+      preferred_element_type: The result's dtype; by default the operands' common one.
+      backend: "auto", "hopper", "xla" or "reference".
+    """
+    lhs, rhs = _checks.floats("lhs", lhs), _checks.floats("rhs", rhs)
+    sizes = _checks.int32s("group_sizes", group_sizes)
+    _checks.rank("lhs", lhs, 2, "[M, K]")
+    _checks.rank("rhs", rhs, 3, "[G, K, N]")
+    (rows, depth), (groups, _, columns) = lhs.shape, rhs.shape
+    _checks.shape("rhs", rhs, (groups, depth, columns), "[G, lhs.shape[1], N]")
+    _checks.shape("group_sizes", sizes, (groups,), "[G]")
+    _checks.count("G, the number of groups,", groups, most=_checks.MAX_EXPERTS)
+    _checks.rows("M, the number of rows,", rows)
+    dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type
+    _checks.float_dtype("preferred_element_type", dtype)
+    dtypes = {"lhs": lhs.dtype, "rhs": rhs.dtype, "the result": dtype}
+    stages = BACKENDS[choose_backend(backend, Problem(groups, dtypes, {"K": depth, "N": columns}))]
+    with _matmul_precision(precision):
+        if lhs.size == 0 or rhs.size == 0:
+            return jnp.zeros((rows, columns), dtype)
+        return stages.grouped_matmul(lhs, rhs, _group_starts(sizes, rows), jnp.dtype(dtype))
+
+
+def _group_starts(sizes: jax.Array, rows: int) -> jax.Array:
+    """[G + 1] offsets that rise and stay within `rows`, whatever `sizes` holds."""
+    sizes = jnp.pad(sizes.clip(0, rows), (1, 0))
+    return lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
+
+
+def _matmul_precision(precision: lax.Precision | str | None) -> contextlib.AbstractContextManager[None]:
+    if precision is None:
+        return contextlib.nullcontext()
+    try:
+        return jax.default_matmul_precision(lax.Precision(precision).name.lower())
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "precision must be None, a jax.lax.Precision, 'default', 'high' or 'highest', "
+            f"but got {precision!r}."
+        ) from error

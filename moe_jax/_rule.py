@@ -1,0 +1,57 @@
+"""How router logits become a choice of experts."""
+
+import dataclasses
+
+from moe_jax import _checks
+
+
+@dataclasses.dataclass(frozen=True)
+class RoutingRule:
+    """A routing rule. The default is Mixtral's: softmax, top-k, then normalise.
+
+    DeepSeek-V3's is `RoutingRule("sigmoid", num_groups=8, top_groups=4, scale=2.5)`, with a
+    selection bias. Llama 4's is `RoutingRule("sigmoid", normalize=False, weight_input=True)`.
+
+    Attributes:
+      score: "softmax" over all experts, or "sigmoid" of each logit.
+      normalize: Whether a token's k weights are rescaled to add up to one.
+      num_groups: How many equal groups of consecutive experts there are.
+      top_groups: How many groups a token may choose from. A group is as good as the sum of its
+        two best scores.
+      scale: Multiplies the weights, after normalising.
+      weight_input: Whether a weight multiplies the expert's input rather than its output.
+    """
+
+    score: str = "softmax"
+    normalize: bool = True
+    num_groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    weight_input: bool = False
+
+    def __post_init__(self) -> None:
+        _checks.choice("score", self.score, ("softmax", "sigmoid"))
+        _checks.flag("normalize", self.normalize)
+        _checks.count("num_groups", self.num_groups)
+        _checks.count("top_groups", self.top_groups, most=self.num_groups)
+        _checks.number("scale", self.scale)
+        _checks.flag("weight_input", self.weight_input)
+
+
+DEFAULT_RULE = RoutingRule()
+
+
+def check_rule(rule: RoutingRule, num_experts: int, top_k: int) -> None:
+    """Raises unless `rule` can choose `top_k` of `num_experts`."""
+    _checks.count("top_k", top_k, most=num_experts)
+    group_size, remainder = divmod(num_experts, rule.num_groups)
+    if remainder:
+        raise ValueError(
+            f"num_groups must divide the number of experts, {num_experts}, "
+            f"but got {rule.num_groups}."
+        )
+    if top_k > rule.top_groups * group_size:
+        raise ValueError(
+            f"top_k is {top_k}, but top_groups={rule.top_groups} groups of {group_size} hold only "
+            f"{rule.top_groups * group_size} experts. Lower top_k or raise top_groups."
+        )

@@ -1,0 +1,71 @@
+"""The one place where kernels are launched, on a GPU or in Pallas's interpreter."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+_interpreter = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def interpret(*, detect_races: bool = False) -> Iterator[None]:
+    """Kernels traced in this context run on the CPU, slowly, with memory that starts as NaN."""
+    with _interpreter(plgpu.InterpretGPUParams(detect_races=detect_races)):
+        yield
+
+
+def interpreting() -> bool:
+    return _interpreter.value is not None
+
+
+def launch(
+    body: Callable[..., None],
+    inputs: Any,
+    *,
+    name: str,
+    outputs: Any,
+    blocks: int,
+    warpgroups: int = 1,
+    scratch: Mapping[str, Any] | None = None,
+    approx_math: bool = False,
+    auto_barriers: bool = True,
+) -> Any:
+    """Runs `body(inputs, outputs, **scratch)` over the axes "block" and "warpgroup".
+
+    `inputs` is a pytree of arrays and `outputs` one of `jax.ShapeDtypeStruct`s; `body` gets the
+    same trees, holding references.
+    """
+    input_leaves, input_tree = jax.tree.flatten(inputs)
+    output_leaves, output_tree = jax.tree.flatten(outputs)
+
+    def kernel(*refs: Any, **scratch_refs: Any) -> None:
+        if not interpreting():
+            # Dependent launch: a kernel is set up while the one before it still runs. It must
+            # not touch global memory before this wait.
+            plgpu.griddepcontrol_wait()
+            plgpu.griddepcontrol_launch_dependents()
+        input_refs, output_refs = refs[: len(input_leaves)], refs[len(input_leaves) :]
+        body(input_tree.unflatten(input_refs), output_tree.unflatten(output_refs), **scratch_refs)
+
+    results = plgpu.kernel(
+        kernel,
+        out_type=tuple(output_leaves),
+        scratch_types=scratch or {},
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=name,
+        interpret=_interpreter.value,
+        compiler_params=plgpu.CompilerParams(
+            # Every layout in these kernels is explicit, so none needs to be inferred.
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=approx_math,
+            unsafe_no_auto_barriers=not auto_barriers,
+            reduction_scratch_bytes=0,  # No kernel reduces across warps.
+        ),
+    )(*input_leaves)
+    return output_tree.unflatten(results)

@@ -1,0 +1,1 @@
+"""The grouped matmul behind the up projection, the down projection and `grouped_matmul`."""

@@ -1,0 +1,67 @@
+"""How a grouped matmul is cut up."""
+
+import dataclasses
+
+# 64 is wgmma's height, and 64 16-bit values are the 128 bytes that one swizzled row holds. It is
+# the depth of a pipeline step, and the width of the chunks that results are stored in.
+CHUNK = 64
+ITEM_BYTES = 2
+_BARRIER_BYTES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Tactic:
+    """One way to run a grouped matmul. All tactics compute the same function.
+
+    Attributes:
+      tile_rows: Rows of one expert that a tile covers.
+      tile_columns: Output columns that a tile covers.
+      stages: Pipeline steps that shared memory holds at once.
+      consumers: Warpgroups that multiply; one more loads.
+      swap: False gives each consumer 64 rows of the tile: the form for large batches. True makes
+        the weights wgmma's tall operand and gives each consumer a share of the columns, so a
+        tile can be any multiple of 16 rows: the decode form, for few rows per expert.
+      band_tiles: Row tiles of an expert that sweep over its columns together, sharing L2.
+    """
+
+    tile_rows: int
+    tile_columns: int
+    stages: int
+    consumers: int
+    swap: bool
+    band_tiles: int = 8
+    lag: int = 2
+    skip: bool = True
+    per_sm: int = 1
+
+    def __post_init__(self) -> None:
+        if self.swap:
+            fits = self.tile_rows % 16 == 0 and self.tile_columns % (self.consumers * CHUNK) == 0
+        else:
+            fits = self.tile_rows == self.consumers * CHUNK and self.tile_columns % CHUNK == 0
+        if not fits or self.consumers not in (1, 2) or not 3 <= self.stages <= 32:
+            raise ValueError(
+                f"{self} cannot run: it needs 3 to 32 stages and 1 or 2 consumers, with 64 rows "
+                "each, or if swapped a multiple of 64 columns each and a multiple of 16 rows."
+            )
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.tile_rows if self.swap else CHUNK
+
+    @property
+    def consumer_columns(self) -> int:
+        return self.tile_columns // self.consumers if self.swap else self.tile_columns
+
+    @property
+    def staging_buffers(self) -> int:
+        """Two let one chunk be stored while the next is made, if they alternate across tiles."""
+        return 2 if self.consumer_columns % (2 * CHUNK) == 0 else 1
+
+    def stage_bytes(self, matrices: int) -> int:
+        return (self.tile_rows + matrices * self.tile_columns) * CHUNK * ITEM_BYTES
+
+    def with_most_stages(self, matrices: int, smem_bytes: int) -> "Tactic":
+        staging = self.consumers * self.staging_buffers * self.consumer_rows * CHUNK * ITEM_BYTES
+        stages = (smem_bytes - staging - _BARRIER_BYTES) // self.stage_bytes(matrices)
+        return dataclasses.replace(self, stages=min(stages, 32))

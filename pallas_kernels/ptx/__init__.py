@@ -1,0 +1,29 @@
+"""Operations that Pallas lacks, in inline PTX.
+
+The interpreter cannot run PTX, so each operation has a plain twin beside it. The twin also says,
+in a few lines of JAX, what the PTX does.
+"""
+
+from pallas_kernels.ptx.counting import claim, count
+from pallas_kernels.ptx.indexing import put, take
+from pallas_kernels.ptx.row_copy import (
+    THREADS_PER_ROW,
+    copy_rows,
+    fence_copied_rows,
+    wait_copied_rows,
+)
+from pallas_kernels.ptx.wgmma import finish_wgmma, wgmma, zero_accumulator
+
+__all__ = [
+    "THREADS_PER_ROW",
+    "claim",
+    "copy_rows",
+    "count",
+    "fence_copied_rows",
+    "finish_wgmma",
+    "put",
+    "take",
+    "wait_copied_rows",
+    "wgmma",
+    "zero_accumulator",
+]

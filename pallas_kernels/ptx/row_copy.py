@@ -1,0 +1,73 @@
+"""Asynchronous copies of scattered rows into a wgmma operand, which Hopper's TMA cannot do."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import arith, llvm
+
+from pallas_kernels.common import ROW_TILING, WARPGROUP, Ref, strided
+from pallas_kernels.compat import READ_ONLY_REF
+from pallas_kernels.ptx import builder
+from pallas_kernels.ptx.builder import Value, constant
+
+_ROW_BYTES = 128
+_PIECE_BYTES = 16
+THREADS_PER_ROW = _ROW_BYTES // _PIECE_BYTES
+
+
+def _plain_copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
+    columns = src_gmem[:, pl.ds(column, dst_smem.shape[1])]
+    picked = columns.at[rows[::THREADS_PER_ROW]]
+    dst_smem[...] = picked.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@builder.with_twin(_plain_copy_rows)
+def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
+    """Starts copying 128 bytes of each of `src_gmem[rows]`, from `column` on, as one group.
+
+    `rows` holds each index `THREADS_PER_ROW` times over. A row that is out of bounds is filled
+    with zeros and reads nothing. `dst_smem` has `ROW_TILING`.
+    """
+    item_bytes = jnp.dtype(src_gmem.dtype).itemsize
+    types = READ_ONLY_REF, strided(rows.size), plgpu.Layout.WG_SPLAT(()), plgpu.RefType(ROW_TILING)
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def start(_: Any, src: Value, rows: Any, column: Any, dst: Value) -> None:
+        thread = builder.thread_in_warpgroup()
+        piece = arith.remui(thread, constant(THREADS_PER_ROW))
+        piece_column = arith.muli(piece, constant(_PIECE_BYTES // item_bytes))
+        column_bytes = arith.muli(column.registers.item(), constant(item_bytes))
+        # The swizzle permutes the pieces of a row by the row's number, modulo 8.
+        row_phase = arith.remui(arith.divui(thread, constant(THREADS_PER_ROW)), constant(8))
+        offset = arith.muli(arith.xori(thread, row_phase), constant(_PIECE_BYTES))
+        target = arith.addi(llvm.ptrtoint(builder.int_type(), mgpu.utils.memref_ptr(dst)), offset)
+        for i, row in enumerate(builder.leading_elements(rows)):
+            # All but `column_bytes` stays the same along a row, so it leaves the caller's loop.
+            source, in_bounds = builder.locate(src, [row, piece_column])
+            mgpu.utils.inline_ptx(
+                "{ .reg .pred zero_fill; not.pred zero_fill, $2; "
+                "cp.async.cg.shared.global [$0], [$1], 16, zero_fill; }",
+                arith.addi(target, constant(i * WARPGROUP * _PIECE_BYTES)),
+                arith.addi(source, arith.extui(builder.int_type(64), column_bytes)),
+                in_bounds,
+            )
+        mgpu.utils.inline_ptx("cp.async.commit_group;")
+
+    start(src_gmem, rows, lax.convert_element_type(column, jnp.int32), dst_smem)
+
+
+@builder.with_twin(lambda pending: plgpu.commit_smem())
+def wait_copied_rows(pending: int) -> None:
+    """Waits until at most `pending` of this thread's `copy_rows` groups are unfinished."""
+    builder.emit(f"cp.async.wait_group {pending};")
+
+
+@builder.with_twin(lambda: None)
+def fence_copied_rows() -> None:
+    """Shows copied rows to wgmma, which reads through another proxy than `cp.async` writes."""
+    builder.emit("fence.proxy.async.shared::cta;")

@@ -1,0 +1,49 @@
+"""The tile table: which expert's rows each tile of a sorted buffer holds.
+
+Rows are sorted by expert, and each expert's rows are padded to whole tiles, so that a tile never
+mixes experts. Experts with no rows get no tiles. Padding rows hold anything, even NaN.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class TileTable(NamedTuple):
+    """int32 arrays with an entry per tile. Entries from `live_tiles` on are undefined."""
+
+    live_tiles: jax.Array  # [1]
+    expert: jax.Array
+    first_tile: jax.Array  # Of that expert.
+    expert_rows: jax.Array  # The expert's rows in all its tiles, without padding.
+
+
+class Sorted(NamedTuple):
+    """Where a routing's (token, choice) pairs lie in the sorted buffer."""
+
+    table: TileTable
+    token_of_row: jax.Array  # int32 [tiles * tile_rows], undefined for padding rows.
+    row_of_pair: jax.Array  # int32 [T, k], negative for "no expert".
+
+
+def max_tiles(rows: int, experts: int, tile_rows: int) -> int:
+    """The most tiles that any split of `rows` among `experts` needs."""
+    return min(rows, (rows + experts * (tile_rows - 1)) // tile_rows)
+
+
+def busy_expert_rows(rows: int, experts: int) -> int:
+    """Rows that few experts exceed under even routing: 2.5 standard deviations above the mean."""
+    mean = rows / experts
+    return math.ceil(mean + 2.5 * math.sqrt(mean * (1 - 1 / experts)))
+
+
+def table_from_sizes(sizes: jax.Array, rows: int, tile_rows: int) -> TileTable:
+    """Builds the table in plain JAX, for experts whose `sizes` add up to at most `rows`."""
+    tile_counts = -(-sizes // tile_rows)
+    tile_ends = jnp.cumsum(tile_counts, dtype=jnp.int32)
+    tiles = jnp.arange(max_tiles(rows, len(sizes), tile_rows), dtype=jnp.int32)
+    expert = jnp.searchsorted(tile_ends[:-1], tiles, side="right", method="scan_unrolled")
+    first_tile = (tile_ends - tile_counts)[expert]
+    return TileTable(tile_ends[-1:], expert.astype(jnp.int32), first_tile, sizes[expert])
