@@ -1,4 +1,22 @@
+"""A fast Mixture-of-Experts layer for JAX and Flax."""
+
+from moe_jax import linen
 from moe_jax._activations import ClampedSwiGLU
+from moe_jax._aux import Aux
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, grouped_matmul, route
+from moe_jax._layer import MoE, SelectionBias
 from moe_jax._rule import RoutingRule
+
+__all__ = [
+    "Aux",
+    "ClampedSwiGLU",
+    "Experts",
+    "MoE",
+    "RoutingRule",
+    "SelectionBias",
+    "apply_experts",
+    "grouped_matmul",
+    "linen",
+    "route",
+]

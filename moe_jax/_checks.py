@@ -84,6 +84,17 @@ def int32s(name: str, value: Any) -> jax.Array:
     return jnp.asarray(integers.astype(jnp.int32))
 
 
+def ids(name: str, value: Any, x: jax.Array) -> jax.Array:
+    result = int32s(name, value)
+    if result.ndim != x.ndim or result.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"{name} must have shape [..., k] with x's leading axes {x.shape[:-1]}, "
+            f"but got {result.shape}."
+        )
+    rows("tokens × top_k", result.size)
+    return result
+
+
 def shape(name: str, value: jax.Array, expected: tuple[int, ...], meaning: str) -> None:
     if value.shape != expected:
         raise ValueError(f"{name} must have shape {meaning} = {expected}, but got {value.shape}.")

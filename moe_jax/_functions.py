@@ -96,14 +96,9 @@ def apply_experts(
       backend: "auto", "hopper", "xla" or "reference".
     """
     experts = checked_experts(experts, activation)
-    x, ids = _checks.floats("x", x), _checks.int32s("ids", ids)
+    x = _checks.floats("x", x)
     _checks.last_axis("x", x, experts.hidden_size, "H")
-    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
-        raise ValueError(
-            f"ids must have shape [..., k] with x's leading axes {x.shape[:-1]}, "
-            f"but got {ids.shape}."
-        )
-    _checks.rows("tokens × top_k", ids.size)
+    ids = _checks.ids("ids", ids, x)
     if weights is not None:
         weights = _checks.floats("weights", weights).astype(jnp.float32)
         _checks.shape("weights", weights, ids.shape, "ids.shape")

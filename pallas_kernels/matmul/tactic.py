@@ -56,7 +56,7 @@ class Tactic:
     @property
     def staging_buffers(self) -> int:
         """Two let one chunk be stored while the next is made, if they alternate across tiles."""
-        return 2 if self.consumer_columns % (2 * CHUNK) == 0 else 1
+        return 2 if not self.swap and self.tile_columns % (2 * CHUNK) == 0 else 1
 
     def stage_bytes(self, matrices: int) -> int:
         return (self.tile_rows + matrices * self.tile_columns) * CHUNK * ITEM_BYTES

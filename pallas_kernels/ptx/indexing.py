@@ -1,9 +1,11 @@
 """Loads and stores of global memory with an index per element.
 
 Where a layout gives a thread several neighbouring elements, they move as one access of up to 16
-bytes. Their indices must then be neighbours too, aligned to that access.
+bytes. The last index must then count up by one along the last axis, from a multiple of that
+axis's length, while the other indices stay the same.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -43,17 +45,18 @@ def take(ref_gmem: Ref, *indices: jax.Array, layout: Layout) -> jax.Array:
 
 
 def _plain_put(ref_gmem: Ref, *indices: jax.Array, values: jax.Array, layout: Layout) -> None:
-    length = _vector_length(layout)
-    *starts, vectors = (a.reshape(-1, length) for a in jnp.broadcast_arrays(*indices, values))
+    # Neighbours go in runs as long as possible, because each store is slow to interpret.
+    length = math.gcd(values.shape[-1], ref_gmem.shape[-1]) if _vector_length(layout) > 1 else 1
+    *starts, runs = (a.reshape(-1, length) for a in jnp.broadcast_arrays(*indices, values))
 
-    @pl.loop(0, len(vectors))
+    @pl.loop(0, len(runs))
     def _(i: jax.Array) -> None:
         at = [start[i, 0] for start in starts]
         inside = [(j >= 0) & (j < size) for j, size in zip(at, ref_gmem.shape, strict=True)]
 
         @pl.when(jnp.stack(inside).all())
         def _() -> None:
-            ref_gmem[*at[:-1], pl.ds(at[-1], length)] = vectors[i]
+            ref_gmem[*at[:-1], pl.ds(at[-1], length)] = runs[i]
 
 
 @builder.with_twin(_plain_put)

@@ -1,0 +1,1 @@
+"""Benchmarks of moe-jax. Run one with `python -m benchmarks.layer --help`."""

@@ -1,0 +1,119 @@
+"""What the layer computes, given its settings and arrays. NNX and Linen only hold those."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from moe_jax import _checks
+from moe_jax._activations import resolve_activation
+from moe_jax._aux import Aux, measure
+from moe_jax._backends import reference, xla
+from moe_jax._experts import Experts
+from moe_jax._functions import apply_experts, route
+from moe_jax._parameters import SHARED, experts_in
+from moe_jax._settings import Settings
+
+type Routes = tuple[ArrayLike, ArrayLike | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    settings: Settings
+    arrays: Mapping[str, jax.Array]
+
+    def __call__(
+        self, x: ArrayLike, mask: ArrayLike | None, routes: Routes | None, return_aux: bool
+    ) -> jax.Array | tuple[jax.Array, Aux]:
+        settings = self.settings
+        _checks.flag("return_aux", return_aux)
+        x, mask = self._masked(x, mask)
+        logits = self._logits(x)
+        ids, weights = self._choose(logits) if routes is None else _checked_routes(routes, x)
+        ids = _only_tokens(mask, ids, -1)
+
+        x = x.astype(settings.dtype or jnp.result_type(x, self.arrays["w_up"]))
+        y = apply_experts(
+            x,
+            ids,
+            weights,
+            self._cast(experts_in(self.arrays)),
+            settings.activation,
+            settings.routing.weight_input,
+            settings.backend,
+        )
+        if settings.shared_intermediate_size:
+            y = (y + _only_tokens(mask, self._shared_expert(x), 0)).astype(y.dtype)
+        return (y, measure(logits, ids, mask, settings.routing)) if return_aux else y
+
+    def route(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
+        x, mask = self._masked(x, mask)
+        ids, weights = self._choose(self._logits(x))
+        return _only_tokens(mask, ids, -1), _only_tokens(mask, weights, 0)
+
+    def _masked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
+        """Checks both, and zeroes masked tokens so that a NaN in them reaches nothing."""
+        x = _checks.floats("x", x)
+        _checks.last_axis("x", x, self.settings.hidden_size, "hidden_size")
+        if mask is None:
+            return x, None
+        mask = _checks.array("mask", mask)
+        if jnp.issubdtype(mask.dtype, jnp.inexact):
+            raise TypeError(
+                "mask must hold booleans or integers, true for real tokens, "
+                f"but its dtype is {mask.dtype}."
+            )
+        _checks.shape("mask", mask, x.shape[:-1], "x.shape[:-1]")
+        mask = mask.astype(bool)
+        return _only_tokens(mask, x, 0), mask
+
+    def _logits(self, x: jax.Array) -> jax.Array:
+        w_router, dtype = self.arrays["w_router"], self.settings.router_dtype
+        shape = self.settings.hidden_size, self.arrays["w_up"].shape[0]
+        _checks.shape("w_router", w_router, shape, "[hidden_size, len(w_up)]")
+        logits = _dot_as(dtype, x, w_router)
+        if "b_router" in self.arrays:
+            logits += self.arrays["b_router"].astype(dtype)
+        return logits
+
+    def _choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        settings, bias = self.settings, self.arrays.get("selection_bias")
+        return route(logits, settings.top_k, settings.routing, bias, backend=settings.backend)
+
+    def _cast(self, experts: Experts) -> Experts:
+        dtype = self.settings.dtype
+        return experts if dtype is None else jax.tree.map(lambda w: w.astype(dtype), experts)
+
+    def _shared_expert(self, x: jax.Array) -> jax.Array:
+        """In float32. Its matmuls are dense, so XLA's own are the fast ones."""
+        mlp = reference.mlp if self.settings.backend == "reference" else xla.mlp
+        expert = self._cast(experts_in(self.arrays, SHARED))
+        rows = x.reshape(-1, x.shape[-1])
+        y = mlp(rows, expert, resolve_activation(self.settings.activation)).reshape(x.shape)
+        if self.settings.use_shared_gate:
+            y *= jax.nn.sigmoid(_dot_as(jnp.float32, x, self.arrays["w_shared_gate"]))
+        return y
+
+
+def _only_tokens(mask: jax.Array | None, array: jax.Array, padding: int) -> jax.Array:
+    return array if mask is None else jnp.where(mask[..., None], array, padding)
+
+
+def _dot_as(dtype: DTypeLike, x: jax.Array, w: jax.Array) -> jax.Array:
+    """`x @ w` with the full precision of `dtype`: near ties, rounding changes the routing."""
+    # Products of equal 16-bit types are exact in float32, so those need no slow float32 matmul.
+    if not (x.dtype == w.dtype and jnp.dtype(dtype) == jnp.float32):
+        x, w = x.astype(dtype), w.astype(dtype)
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.dot(x, w, precision=precision, preferred_element_type=jnp.float32).astype(dtype)
+
+
+def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, ArrayLike | None]:
+    if not isinstance(routes, tuple | list) or len(routes) != 2:
+        raise TypeError(
+            "routes must be a pair (ids, weights), as `route` returns, "
+            f"but got a value of type {type(routes).__name__}."
+        )
+    return _checks.ids("routes' ids", routes[0], x), routes[1]

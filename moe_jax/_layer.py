@@ -1,0 +1,166 @@
+"""The layer as a Flax NNX module."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from moe_jax._activations import ActivationLike
+from moe_jax._aux import Aux
+from moe_jax._experts import Experts
+from moe_jax._forward import Forward, Routes
+from moe_jax._parameters import (
+    DEFAULT_BIAS_INIT,
+    DEFAULT_KERNEL_INIT,
+    experts_in,
+    parameters,
+)
+from moe_jax._rule import DEFAULT_RULE, RoutingRule
+from moe_jax._settings import Settings
+
+
+class SelectionBias(nnx.Variable[jax.Array]):
+    """The router's float32 selection bias. It is no `nnx.Param`, so optimisers leave it alone."""
+
+
+class MoE(nnx.Module):
+    """A Mixture-of-Experts layer: a router, its experts, and optionally a shared expert.
+
+    >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2, rngs=nnx.Rngs(0))
+    >>> y, aux = layer(jnp.ones((3, 5, 16)), return_aux=True)
+    >>> y.shape, aux.tokens_per_expert.sum().item()
+    ((3, 5, 16), 30)
+
+    Args:
+      hidden_size: H, the width of a token.
+      intermediate_size: I, the width inside an expert.
+      num_experts: E.
+      top_k: How many experts each token goes to.
+      activation: "swiglu", "geglu", "relu", "relu2", "gelu", "silu", "identity", or a
+        `ClampedSwiGLU`.
+      routing: How router logits become experts and weights.
+      use_bias: Whether every expert's projections have biases, the shared expert's too.
+      use_router_bias: Whether the router's logits have a trained bias.
+      use_selection_bias: Whether there is a `SelectionBias`, which steers only the choice.
+      shared_intermediate_size: The width inside an expert that every token goes to; 0 for none.
+      use_shared_gate: Whether sigmoid(x · w_shared_gate) weighs the shared expert.
+      dtype: The dtype of the experts' arithmetic and of the output; by default the common one of
+        x and the parameters. Parameters of another dtype are cast on every call.
+      param_dtype: The dtype that parameters are created in.
+      router_dtype: The dtype of the router's logits.
+      backend: "auto", "hopper", "xla" or "reference".
+      kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
+        [1, in, out], so any of Flax's initialisers finds the right fan-in.
+      router_init: Initialises `w_router` and `w_shared_gate`.
+      bias_init: Initialises biases.
+      param_metadata: Metadata by parameter name, such as
+        `{"w_up": {"out_sharding": ("expert", None, None)}}`.
+      rngs: The source of the "params" keys.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: ActivationLike = "swiglu",
+        routing: RoutingRule = DEFAULT_RULE,
+        use_bias: bool = False,
+        use_router_bias: bool = False,
+        use_selection_bias: bool = False,
+        shared_intermediate_size: int = 0,
+        use_shared_gate: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        router_dtype: DTypeLike = jnp.float32,
+        backend: str = "auto",
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        router_init: Initializer = DEFAULT_KERNEL_INIT,
+        bias_init: Initializer = DEFAULT_BIAS_INIT,
+        param_metadata: Mapping[str, Mapping[str, Any]] | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.hidden_size = hidden_size
+        self.intermediate_size = intermediate_size
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.activation = activation
+        self.routing = routing
+        self.use_bias = use_bias
+        self.use_router_bias = use_router_bias
+        self.use_selection_bias = use_selection_bias
+        self.shared_intermediate_size = shared_intermediate_size
+        self.use_shared_gate = use_shared_gate
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.router_dtype = router_dtype
+        self.backend = backend
+
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        found = parameters(Settings.of(self), kernel_init, router_init, bias_init, param_metadata)
+        for name, parameter in found.items():
+            if parameter is None:
+                setattr(self, name, nnx.data(None))
+                continue
+            value = parameter.init(rngs.params(), parameter.shape, param_dtype)
+            setattr(self, name, nnx.Param(value, **parameter.metadata))
+        self.selection_bias = nnx.data(
+            SelectionBias(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
+        )
+
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        routes: Routes | None = None,
+        return_aux: Literal[False] = False,
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        routes: Routes | None = None,
+        return_aux: Literal[True],
+    ) -> tuple[jax.Array, Aux]: ...
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        routes: Routes | None = None,
+        return_aux: bool = False,
+    ) -> jax.Array | tuple[jax.Array, Aux]:
+        """Maps [..., H] to [..., H].
+
+        Args:
+          x: The tokens.
+          mask: [...], true for real tokens. The others give zeros and count for nothing.
+          routes: (ids, weights), both [..., k], to use in place of the router's.
+          return_aux: Whether to return an `Aux` too, with losses and counts.
+        """
+        return Forward(Settings.of(self), self._arrays())(x, mask, routes, return_aux)
+
+    def route(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
+        """The router's (ids, weights), both [..., k]. Masked tokens get id -1 and weight 0."""
+        return Forward(Settings.of(self), self._arrays()).route(x, mask)
+
+    @property
+    def experts(self) -> Experts:
+        """The routed experts, as `apply_experts` takes them."""
+        return experts_in(self._arrays())
+
+    def _arrays(self) -> dict[str, jax.Array]:
+        members = vars(self).items()
+        return {name: v.get_value() for name, v in members if isinstance(v, nnx.Variable)}

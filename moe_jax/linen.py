@@ -1,0 +1,112 @@
+"""The layer as a Flax Linen module."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.typing import Initializer
+from jax.typing import ArrayLike, DTypeLike
+
+from moe_jax._activations import ActivationLike
+from moe_jax._aux import Aux
+from moe_jax._experts import Experts
+from moe_jax._forward import Forward, Routes
+from moe_jax._parameters import (
+    DEFAULT_BIAS_INIT,
+    DEFAULT_KERNEL_INIT,
+    experts_in,
+    parameters,
+)
+from moe_jax._rule import DEFAULT_RULE, RoutingRule
+from moe_jax._settings import Settings
+
+__all__ = ["MoE"]
+
+
+class MoE(nn.Module):
+    """`moe_jax.MoE` for Linen, with the same settings, methods and parameter names.
+
+    The selection bias is in the collection "router_state". Of `param_metadata`, Linen can hold
+    "out_sharding" and "mesh", which become an `nn.Partitioned`.
+
+    >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2)
+    >>> x = jnp.ones((5, 16))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (5, 16)
+    """
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    _: dataclasses.KW_ONLY
+    activation: ActivationLike = "swiglu"
+    routing: RoutingRule = DEFAULT_RULE
+    use_bias: bool = False
+    use_router_bias: bool = False
+    use_selection_bias: bool = False
+    shared_intermediate_size: int = 0
+    use_shared_gate: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    router_dtype: DTypeLike = jnp.float32
+    backend: str = "auto"
+    kernel_init: Initializer = DEFAULT_KERNEL_INIT
+    router_init: Initializer = DEFAULT_KERNEL_INIT
+    bias_init: Initializer = DEFAULT_BIAS_INIT
+    param_metadata: Mapping[str, Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        Settings.of(self)  # Bad settings raise here rather than at the first call.
+        if self.param_metadata is not None:
+            self.param_metadata = nn.FrozenDict(self.param_metadata)  # Keeps the module hashable.
+        super().__post_init__()
+
+    def setup(self) -> None:
+        found = parameters(Settings.of(self), self.kernel_init, self.router_init, self.bias_init, self.param_metadata)
+        arrays = {}
+        for name, parameter in found.items():
+            if parameter is not None:
+                init = _partitioned(parameter.init, name, parameter.metadata)
+                arrays[name] = self.param(name, init, parameter.shape, self.param_dtype)
+        if self.use_selection_bias:
+            arrays["selection_bias"] = self.variable(
+                "router_state", "selection_bias", jnp.zeros, self.num_experts, jnp.float32
+            ).value
+        self._arrays = arrays
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        routes: Routes | None = None,
+        return_aux: bool = False,
+    ) -> jax.Array | tuple[jax.Array, Aux]:
+        """See `moe_jax.MoE.__call__`."""
+        return Forward(Settings.of(self), self._arrays)(x, mask, routes, return_aux)
+
+    def route(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
+        """See `moe_jax.MoE.route`."""
+        return Forward(Settings.of(self), self._arrays).route(x, mask)
+
+    @property
+    def experts(self) -> Experts:
+        """The routed experts of a bound module."""
+        return experts_in(self._arrays)
+
+
+def _partitioned(init: Initializer, name: str, metadata: Mapping[str, Any]) -> Initializer:
+    if not metadata:
+        return init
+    if set(metadata) - {"mesh"} != {"out_sharding"}:
+        raise ValueError(
+            f"In Linen, param_metadata[{name!r}] takes 'out_sharding' and optionally 'mesh', "
+            f"but got {sorted(metadata)}."
+        )
+    return nn.with_partitioning(
+        init, tuple(metadata["out_sharding"]), metadata.get("mesh")
+    )
