@@ -1,0 +1,115 @@
+"""Where a checkpoint's files come from: a folder, or a repository on the Hugging Face Hub."""
+
+import os
+import re
+from pathlib import Path
+from typing import Protocol
+
+from moe_jax._checkpoints.extra import import_extra
+
+_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class Source(Protocol):
+    def find(self, *names: str) -> Path | None:
+        """A local path to the first of these files that the checkpoint has."""
+
+    def names(self) -> list[str]:
+        """The checkpoint's files, for error messages."""
+
+
+def open_source(
+    source: str | os.PathLike[str], revision: str | None, token: str | bool | None
+) -> Source:
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise TypeError(f"source must be a folder or a Hub repository id, but got {source!r}.")
+    path = Path(os.path.expanduser(source))
+    if path.is_dir():
+        if revision is not None:
+            raise ValueError(
+                f"revision={revision!r} applies to a Hub repository, but {path} is a folder."
+            )
+        return Folder(path)
+    if path.exists():
+        raise NotADirectoryError(
+            f"{path} is a file. Give the folder that holds config.json and the weights."
+        )
+    if isinstance(source, str) and _REPO_ID.fullmatch(source):
+        return Repository(source, revision, token)
+    raise FileNotFoundError(
+        f"There is no folder {path.absolute()}. Give a checkpoint's folder, or a Hub repository "
+        "id as a string such as 'owner/name'."
+    )
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __str__(self) -> str:
+        return f"The folder {self._path}"
+
+    def find(self, *names: str) -> Path | None:
+        return next((self._path / name for name in names if (self._path / name).is_file()), None)
+
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self._path.iterdir() if path.is_file())
+
+
+class Repository:
+    """Fetches one file at a time into huggingface_hub's cache."""
+
+    def __init__(self, repo_id: str, revision: str | None, token: str | bool | None) -> None:
+        self._repo_id, self._revision, self._token = repo_id, revision, token
+        self._has_answered = False
+        # 'models/granite' may be a mistyped path, so errors mention both readings of it.
+        self._folder = Path(repo_id).absolute()
+        self._hub = import_extra(
+            "huggingface_hub", f"to look for {repo_id!r} on the Hub (there is no such folder)"
+        )
+        self._errors = import_extra("huggingface_hub.errors", "to use the Hub")
+
+    def __str__(self) -> str:
+        return f"The Hub repository {self._repo_id}"
+
+    def find(self, *names: str) -> Path | None:
+        unreachable = None
+        for name in names:
+            try:
+                return self._download(name)
+            except self._errors.LocalEntryNotFoundError as error:
+                # Offline, an absent file looks like an uncached one. The next may be cached.
+                unreachable = error
+            except self._errors.EntryNotFoundError:
+                continue
+            except (self._errors.HfHubHTTPError, self._errors.HFValidationError) as error:
+                raise self._failure(names, error) from error
+        if unreachable is not None:
+            raise self._failure(names, unreachable) from unreachable
+        return None
+
+    def names(self) -> list[str]:
+        files = self._hub.list_repo_files(self._repo_id, revision=self._revision, token=self._token)
+        return sorted(files)
+
+    def _download(self, name: str) -> Path:
+        path = Path(
+            self._hub.hf_hub_download(
+                self._repo_id, name, revision=self._revision, token=self._token
+            )
+        )
+        if not self._has_answered:
+            # The cache keeps a file under snapshots/COMMIT/. Asking for that commit from now on
+            # stops a push in the middle of a load from mixing two versions.
+            self._revision = path.parents[name.count("/")].name
+            self._has_answered = True
+        return path
+
+    def _failure(self, names: tuple[str, ...], error: Exception) -> OSError:
+        what = f"{' or '.join(names)} could not be fetched from the Hub repository {self._repo_id}"
+        if self._has_answered:
+            return OSError(f"{what}: {error}")
+        return FileNotFoundError(
+            f"There is no folder {self._folder}, and {what}. Check the spelling; a private or "
+            f"gated repository needs a token. huggingface_hub said: {error}"
+        )
