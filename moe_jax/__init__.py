@@ -3,6 +3,7 @@
 from moe_jax import linen
 from moe_jax._activations import ClampedSwiGLU
 from moe_jax._aux import Aux
+from moe_jax._checkpoints import load_layer
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, grouped_matmul, route
 from moe_jax._layer import MoE, SelectionBias
@@ -18,5 +19,6 @@ __all__ = [
     "apply_experts",
     "grouped_matmul",
     "linen",
+    "load_layer",
     "route",
 ]

@@ -13,7 +13,7 @@ from moe_jax._aux import Aux, measure
 from moe_jax._backends import reference, xla
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, route
-from moe_jax._parameters import SHARED, experts_in
+from moe_jax._parameters import SHARED, check_arrays, experts_in
 from moe_jax._settings import Settings
 
 type Routes = tuple[ArrayLike, ArrayLike | None]
@@ -23,6 +23,9 @@ type Routes = tuple[ArrayLike, ArrayLike | None]
 class Forward:
     settings: Settings
     arrays: Mapping[str, jax.Array]
+
+    def __post_init__(self) -> None:
+        check_arrays(self.settings, self.arrays)
 
     def __call__(
         self, x: ArrayLike, mask: ArrayLike | None, routes: Routes | None, return_aux: bool
@@ -34,7 +37,8 @@ class Forward:
         ids, weights = self._choose(logits) if routes is None else _checked_routes(routes, x)
         ids = _only_tokens(mask, ids, -1)
 
-        x = x.astype(settings.dtype or jnp.result_type(x, self.arrays["w_up"]))
+        common_dtype = jnp.result_type(x, self.arrays["w_up"])
+        x = x.astype(common_dtype if settings.dtype is None else settings.dtype)
         y = apply_experts(
             x,
             ids,
@@ -70,10 +74,8 @@ class Forward:
         return _only_tokens(mask, x, 0), mask
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        w_router, dtype = self.arrays["w_router"], self.settings.router_dtype
-        shape = self.settings.hidden_size, self.arrays["w_up"].shape[0]
-        _checks.shape("w_router", w_router, shape, "[hidden_size, len(w_up)]")
-        logits = _dot_as(dtype, x, w_router)
+        dtype = self.settings.router_dtype
+        logits = _dot_as(dtype, x, self.arrays["w_router"])
         if "b_router" in self.arrays:
             logits += self.arrays["b_router"].astype(dtype)
         return logits
@@ -93,7 +95,7 @@ class Forward:
         rows = x.reshape(-1, x.shape[-1])
         y = mlp(rows, expert, resolve_activation(self.settings.activation)).reshape(x.shape)
         if self.settings.use_shared_gate:
-            y *= jax.nn.sigmoid(_dot_as(jnp.float32, x, self.arrays["w_shared_gate"]))
+            y *= jax.nn.sigmoid(_dot_as(jnp.float32, x, self.arrays["shared_w_router"]))
         return y
 
 

@@ -47,7 +47,7 @@ class MoE(nnx.Module):
       use_router_bias: Whether the router's logits have a trained bias.
       use_selection_bias: Whether there is a `SelectionBias`, which steers only the choice.
       shared_intermediate_size: The width inside an expert that every token goes to; 0 for none.
-      use_shared_gate: Whether sigmoid(x · w_shared_gate) weighs the shared expert.
+      use_shared_gate: Whether sigmoid(x · shared_w_router) weighs the shared expert.
       dtype: The dtype of the experts' arithmetic and of the output; by default the common one of
         x and the parameters. Parameters of another dtype are cast on every call.
       param_dtype: The dtype that parameters are created in.
@@ -55,7 +55,7 @@ class MoE(nnx.Module):
       backend: "auto", "hopper", "xla" or "reference".
       kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
         [1, in, out], so any of Flax's initialisers finds the right fan-in.
-      router_init: Initialises `w_router` and `w_shared_gate`.
+      router_init: Initialises `w_router` and `shared_w_router`.
       bias_init: Initialises biases.
       param_metadata: Metadata by parameter name, such as
         `{"w_up": {"out_sharding": ("expert", None, None)}}`.
@@ -103,6 +103,8 @@ class MoE(nnx.Module):
         self.backend = backend
 
         rngs = nnx.Rngs(0) if rngs is None else rngs
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
         found = parameters(Settings.of(self), kernel_init, router_init, bias_init, param_metadata)
         for name, parameter in found.items():
             if parameter is None:

@@ -44,7 +44,7 @@ def parameters(
     found = {
         "w_router": optional(True, (hidden, experts), router_init),
         "b_router": optional(settings.use_router_bias, (experts,), _without_metadata(bias_init)),
-        "w_shared_gate": optional(settings.use_shared_gate, (hidden, 1), _without_metadata(router_init)),
+        "shared_w_router": optional(settings.use_shared_gate, (hidden, 1), _without_metadata(router_init)),
     }
     for name, axes in AXES.items():
         is_matrix = name.startswith("w_")
@@ -64,6 +64,23 @@ def parameters(
             )
         found[name] = Parameter(parameter.shape, _without_metadata(parameter.init), entries)
     return found
+
+
+def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:
+    """Raises unless `arrays` are what `settings` call for: users can replace either."""
+    found = parameters(settings, DEFAULT_KERNEL_INIT, DEFAULT_KERNEL_INIT, DEFAULT_BIAS_INIT, None)
+    shapes = {name: parameter and parameter.shape for name, parameter in found.items()}
+    shapes["selection_bias"] = (settings.num_experts,) if settings.use_selection_bias else None
+    for name, shape in shapes.items():
+        if shape is None and name in arrays:
+            raise ValueError(f"{name} is set, but this layer's settings do not call for it.")
+        if shape is not None and name not in arrays:
+            raise ValueError(f"{name} is missing, but this layer's settings call for it.")
+        if shape is not None and arrays[name].shape != shape:
+            raise ValueError(
+                f"For this layer's sizes, {name} must have shape {shape}, "
+                f"but got {arrays[name].shape}."
+            )
 
 
 def experts_in(arrays: Mapping[str, Any], prefix: str = "") -> Experts:

@@ -53,7 +53,7 @@ class Pipeline:
         x_gmem, tactic, tiles = self.operands.x, self.tactic, schedule.tile_count()
         # Copied rows cannot signal a barrier themselves. The producer does it for them, some
         # steps later, when they have most likely landed.
-        lag = tactic.lag
+        lag = min(tactic.lag, tactic.stages - 2)
 
         @pl.loop(0, tiles)
         def _(i: jax.Array) -> None:

@@ -1,0 +1,65 @@
+"""How fast a device could possibly be, and how much it can hold."""
+
+import dataclasses
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import timer
+from benchmarks.workload import CALLS, normal
+
+# Datasheet bandwidths. These cards sustain about `_HOPPER_FLOPS` in 16 bits, within their power.
+_HOPPER_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}
+_HOPPER_FLOPS = 750e12
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    flops: float
+    bytes_per_s: float
+    dense_flops: float  # What a dense matmul reached in this run.
+    is_measured: bool  # Whether `flops` and `bytes_per_s` also come from this run.
+
+    def microseconds(self, flops: float, nbytes: float) -> float:
+        return 1e6 * max(flops / self.flops, nbytes / self.bytes_per_s)
+
+    def clock_scale(self, flops: float, nbytes: float) -> float:
+        """Corrects a compute-bound time for the card's clock, which falls as it draws power."""
+        is_compute_bound = flops / self.flops > nbytes / self.bytes_per_s
+        return self.dense_flops / self.flops if is_compute_bound else 1.0
+
+    def __str__(self) -> str:
+        origin = "measured here" if self.is_measured else "nominal"
+        return (
+            f"{self.flops / 1e12:.3g} TFLOP/s and {self.bytes_per_s / 1e9:,.0f} GB/s ({origin}); "
+            f"a dense matmul ran at {self.dense_flops / 1e12:.3g} TFLOP/s"
+        )
+
+
+def find_limits(dtype: jnp.dtype) -> Limits:
+    size = 8192 if jax.default_backend() == "gpu" else 512
+    left, *rights = (normal(seed, (size, size), dtype) for seed in range(CALLS + 1))
+    multiply = jax.jit(lambda left, rights: [left @ right for right in rights])
+    seconds = timer.microseconds(functools.partial(multiply, left, rights)) / 1e6
+    dense_flops = CALLS * 2 * size**3 / seconds
+    bandwidth = _HOPPER_BYTES_PER_S.get(jax.local_devices()[0].device_kind)
+    if bandwidth and dtype.itemsize == 2:
+        return Limits(_HOPPER_FLOPS, bandwidth, dense_flops, is_measured=False)
+    return Limits(dense_flops, _measure_bandwidth(), dense_flops, is_measured=True)
+
+
+def _measure_bandwidth() -> float:
+    data = jnp.ones((2**13, 2**13), jnp.float32)
+    seconds = timer.microseconds(functools.partial(jax.jit(lambda x: x.sum(1)), data)) / 1e6
+    return data.nbytes / seconds
+
+
+def free_bytes() -> int:
+    """Device memory that JAX could still allocate."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    # Half of the host's memory is left for everything else.
+    held = sum(array.nbytes for array in jax.live_arrays())
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - held

@@ -1,0 +1,126 @@
+"""Checks and times each implementation of a workload."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import moe_jax
+from benchmarks import baselines, timer
+from benchmarks.limits import free_bytes
+from benchmarks.result import Result
+from benchmarks.workload import CALLS, Route, Workload, normal
+
+# Bounds on the relative error. float32 leaves room for the TF32 that GPUs use by default.
+_TOLERANCES = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 2e-3}
+_BASELINE_SLACK = 2  # The baselines round once more than moe-jax does, before the activation.
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A workload at one token count."""
+
+    workload: Workload
+    experts: moe_jax.Experts
+    tokens: int
+
+    @functools.cached_property
+    def x(self) -> jax.Array:
+        return self.workload.make_tokens(self.tokens)
+
+    @functools.cached_property
+    def routes(self) -> list[Route]:
+        return self.workload.make_routes(self.tokens)
+
+    @functools.cached_property
+    def expected(self) -> jax.Array:
+        """For the last routing, whose call runs on whatever the others left in memory."""
+        x, activation = self.x.astype(jnp.float32), self.workload.activation
+        return moe_jax.apply_experts(x, *self.routes[-1], self.experts, activation, backend="reference")
+
+    def results(self, backend: str, baseline_names: Sequence[str]) -> Iterator[Result]:
+        ours = functools.partial(
+            moe_jax.apply_experts, activation=self.workload.activation, backend=backend
+        )
+        yield self._attempt("moe_jax", lambda name: self._layer(name, ours, self.experts))
+        yield self._attempt("router alone", lambda name: self._router(name, backend))
+        for name in baseline_names:
+            result = self._attempt(name, self._baseline)
+            # A baseline that cannot run says nothing against moe-jax.
+            yield dataclasses.replace(result, status="skipped") if result.reason else result
+
+    def _attempt(self, name: str, measure: Callable[[str], Result]) -> Result:
+        try:
+            return measure(name)
+        except Exception as error:  # One row's failure must not cost the others.
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            return Result(self.tokens, name, "failed", reason)
+
+    def _baseline(self, name: str) -> Result:
+        ragged_dot = baselines.load_ragged_dot(name)
+        layer = functools.partial(baselines.ragged_layer, ragged_dot, self.workload.activation)
+        require_memory(2 * self.experts.w_up.nbytes)
+        return self._layer(name, layer, baselines.fuse(self.experts), _BASELINE_SLACK)
+
+    def _layer(self, name: str, layer: Callable[..., jax.Array], weights: Any, slack: int = 1) -> Result:
+        expected = self.expected
+        y, microseconds = _time_in_sequence(layer, self.x, self.routes, weights)
+        error = _relative_error(y, expected)
+        status = "passed" if error < slack * _TOLERANCES[self.workload.dtype.name] else "incorrect"
+        work = self.workload.flops(self.tokens), self.workload.active_bytes(self.routes)
+        return Result(self.tokens, name, status, "", microseconds, error, *work)
+
+    def _router(self, name: str, backend: str) -> Result:
+        """The router's matmul and top-k, which the other rows leave out."""
+        shape, top_k = (self.workload.hidden, self.workload.experts), self.workload.top_k
+
+        def router(x: jax.Array, w: jax.Array) -> tuple[jax.Array, ...]:
+            logits = jnp.dot(x, w, preferred_element_type=jnp.float32)
+            return logits, *moe_jax.route(logits, top_k, backend=backend)
+
+        matrices = [(normal(i, shape, self.x.dtype, shape[0] ** -0.5),) for i in range(CALLS)]
+        (logits, ids, weights), microseconds = _time_in_sequence(router, self.x, matrices)
+        expected_ids, expected_weights = moe_jax.route(logits, top_k, backend="reference")
+        error = _relative_error(weights, expected_weights)
+        status = "passed" if error < 1e-5 and np.array_equal(ids, expected_ids) else "incorrect"
+        work = 2 * self.x.size * shape[1], self.x.nbytes + matrices[0][0].nbytes
+        return Result(self.tokens, name, status, "", microseconds, error, *work)
+
+
+def require_memory(nbytes: int) -> None:
+    if nbytes > (free := free_bytes()):
+        raise MemoryError(f"needs {nbytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} are free")
+
+
+def _time_in_sequence(
+    function: Callable[..., Any], x: jax.Array, calls: Sequence[tuple[Any, ...]], *shared: Any
+) -> tuple[Any, float]:
+    """Times `function(x, *call, *shared)` for each call, one after another in one program.
+
+    Returns the last call's result, and the microseconds per call.
+    """
+
+    def run(x: jax.Array, calls: Sequence[tuple[Any, ...]], *shared: Any) -> list[Any]:
+        results = []
+        for call in calls:
+            # The barrier keeps XLA from overlapping the calls.
+            x, result = jax.lax.optimization_barrier((x, function(x, *call, *shared)))
+            results.append(result)
+        return results
+
+    compiled = jax.jit(run).lower(x, calls, *shared).compile()
+    if memory := compiled.memory_analysis():
+        require_memory(memory.temp_size_in_bytes + memory.output_size_in_bytes)
+    program = functools.partial(compiled, x, calls, *shared)
+    microseconds = timer.microseconds(program) / len(calls)
+    return program()[-1], microseconds
+
+
+def _relative_error(actual: jax.Array, expected: jax.Array) -> float:
+    wanted = np.asarray(expected, np.float64)
+    distance = np.linalg.norm(np.asarray(actual, np.float64) - wanted)
+    return float(distance / max(np.linalg.norm(wanted), np.finfo(np.float32).tiny))

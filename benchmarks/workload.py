@@ -1,0 +1,94 @@
+"""A layer to time, and its random operands."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import moe_jax
+from moe_jax._activations import ActivationLike, resolve_activation
+
+type Route = tuple[jax.Array, jax.Array]
+
+CALLS = 8  # Per timed program, each with its own routing, so that L2 cannot hold the weights.
+
+
+def _uniform(rng: np.random.Generator, tokens: int, experts: int, top_k: int) -> np.ndarray:
+    return np.argsort(rng.random((tokens, experts), np.float32))[:, :top_k]
+
+
+def _balanced(rng: np.random.Generator, tokens: int, experts: int, top_k: int) -> np.ndarray:
+    """Loads that differ by one at most."""
+    return rng.permutation(experts)[np.arange(tokens * top_k).reshape(tokens, top_k) % experts]
+
+
+def _skewed(rng: np.random.Generator, tokens: int, experts: int, top_k: int) -> np.ndarray:
+    """Zipf's law: the n-th most popular expert is drawn with a weight of 1/n."""
+    popularity_rank = 1 + rng.permutation(experts)
+    return np.argsort(rng.exponential(size=(tokens, experts)) * popularity_rank)[:, :top_k]
+
+
+ROUTINGS: dict[str, Callable[..., np.ndarray]] = {
+    "uniform": _uniform,
+    "balanced": _balanced,
+    "skewed": _skewed,
+}
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def normal(seed: int, shape: tuple[int, ...], dtype: jnp.dtype, scale: float = 1.0) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, dtype) * scale
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    dtype: jnp.dtype
+    activation: ActivationLike
+    routing: str
+
+    @property
+    def is_gated(self) -> bool:
+        return resolve_activation(self.activation).is_gated
+
+    @property
+    def expert_size(self) -> int:
+        """Weights in one expert."""
+        return (3 if self.is_gated else 2) * self.hidden * self.intermediate
+
+    def flops(self, tokens: int) -> int:
+        return 2 * tokens * self.top_k * self.expert_size
+
+    def active_bytes(self, routes: list[Route]) -> float:
+        """The weights of the experts that get a token, averaged over `routes`."""
+        active = sum(len(np.unique(ids)) for ids, _ in routes) / len(routes)
+        return active * self.expert_size * self.dtype.itemsize
+
+    def make_experts(self) -> moe_jax.Experts:
+        def matrix(seed: int, inputs: int, outputs: int) -> jax.Array:
+            return normal(seed, (self.experts, inputs, outputs), self.dtype, inputs**-0.5)
+
+        return moe_jax.Experts(
+            w_gate=matrix(1, self.hidden, self.intermediate) if self.is_gated else None,
+            w_up=matrix(2, self.hidden, self.intermediate),
+            w_down=matrix(3, self.intermediate, self.hidden),
+        )
+
+    def make_tokens(self, tokens: int) -> jax.Array:
+        return normal(4, (tokens, self.hidden), self.dtype)
+
+    def make_routes(self, tokens: int) -> list[Route]:
+        rng = np.random.default_rng(0)
+
+        def make_route() -> Route:
+            ids = ROUTINGS[self.routing](rng, tokens, self.experts, self.top_k).astype(np.int32)
+            weights = rng.dirichlet(np.full(self.top_k, 4.0), tokens).astype(np.float32)
+            return jax.device_put((ids, weights))
+
+        return [make_route() for _ in range(CALLS)]

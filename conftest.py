@@ -1,0 +1,24 @@
+"""Settings that must be made before JAX starts, for the tests and the doctests."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+if not (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()):  # The second is WSL's.
+    # With no driver, the CUDA plugin loads only if it is not asked for a device.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the card.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # It would outlast the tests.
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_default_matmul_precision", "highest")  # No TF32 in float32 checks.
+
+
+def pytest_collection_modifyitems(items):
+    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an H100 or H200"))

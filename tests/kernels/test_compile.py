@@ -1,0 +1,113 @@
+"""The kernels compile for an H100, into code that can be fast."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import moe_jax
+from pallas_kernels import Operands, TileTable, tiled_matmul
+from tests.support.compiler import compile_for_h100
+from tests.support.tactics import FORMS, TACTICS
+from tests.support.targets import H100
+
+pytestmark = pytest.mark.compile
+
+
+def spec(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def assert_clean(report, *names):
+    assert sorted(kernel.name for kernel in report.kernels) == sorted(f"moe_{n}" for n in names)
+    for kernel in report.kernels:
+        assert (kernel.spill_bytes, kernel.warnings) == (0, []), kernel.name
+        # ptxas may move a read-only load above the wait for the kernel that writes its data.
+        assert "ld.global.nc" not in kernel.ptx
+
+
+def compile_matmul(matrices, tactic):
+    ints, rows = functools.partial(spec, dtype=jnp.int32), 50 * tactic.tile_rows
+    operands = Operands(
+        spec(rows, 2880),
+        (spec(8, 2880, 2880),) * matrices,
+        TileTable(ints(1), ints(50), ints(50), ints(50)),
+        (spec(8, 2880),) * matrices,
+        row_scales=spec(rows, dtype=jnp.float32),
+        gather=ints(rows),
+    )
+    activation = moe_jax.ClampedSwiGLU() if matrices == 2 else None
+    matmul = functools.partial(tiled_matmul, tactic=tactic, gpu=H100, activation=activation)
+    return compile_for_h100(matmul, operands)
+
+
+@pytest.mark.parametrize(
+    ("matrices", "tactic"),
+    [pytest.param(*pair, marks=() if pair in FORMS else pytest.mark.slow) for pair in TACTICS],
+    ids=str,
+)
+def test_every_tactic_with_the_heaviest_epilogue(matrices, tactic):
+    assert_clean(compile_matmul(matrices, tactic), "matmul")
+
+
+def test_the_check_sees_spills():
+    _, tactic = next((m, t) for m, t in TACTICS if t.swap and t.consumers == 2)
+    too_tall = dataclasses.replace(tactic, tile_rows=240, tile_columns=128, stages=3)
+    with pytest.raises((AssertionError, ValueError), match="moe_matmul"):
+        assert_clean(compile_matmul(2, too_tall), "matmul")
+
+
+LAYERS = {
+    "olmoe": (8192, jnp.bfloat16, (2048, 1024, 64, 8), {}),
+    "gpt-oss": (1, jnp.float16, (2880, 2880, 32, 4), {"activation": moe_jax.ClampedSwiGLU()}),
+    "ungated": (512, jnp.bfloat16, (2048, 1408, 60, 4), {"activation": "relu2", "use_bias": True}),
+    "most experts": (
+        38_000,
+        jnp.bfloat16,
+        (7168, 2048, 1024, 8),
+        {
+            "activation": "geglu",
+            "routing": moe_jax.RoutingRule("sigmoid", num_groups=8, top_groups=4),
+            "use_selection_bias": True,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layer_is_five_kernels_with_no_copy_of_its_weights(name):
+    tokens, dtype, sizes, settings = LAYERS[name]
+    layer = nnx.eval_shape(lambda: moe_jax.MoE(*sizes, param_dtype=dtype, **settings))
+    report = compile_for_h100(lambda layer, x: layer(x), layer, spec(tokens, sizes[0], dtype=dtype))
+    assert_clean(report, "gating", "sort", "up", "down", "combine")
+    hidden, inner, experts, top_k = sizes
+    padded_rows = tokens * top_k + min(experts, tokens * top_k) * 128
+    assert report.scratch_bytes < 1.1 * padded_rows * (hidden + inner) * 2
+    # XLA runs loops and branches from the host, which would wait for the GPU.
+    assert " while(" not in report.hlo
+    assert " conditional(" not in report.hlo
+
+
+@pytest.mark.parametrize("rows", [10, 500, 10_000])
+def test_grouped_matmul(rows):
+    operands = spec(rows, 1024), spec(8, 1024, 2880), spec(8, dtype=jnp.int32)
+    report = compile_for_h100(moe_jax.grouped_matmul, *operands)
+    assert_clean(report, "grouped_matmul")
+    assert report.scratch_bytes < 2**16
+    assert " while(" not in report.hlo
+
+
+def test_with_64_bit_types_switched_on():
+    layer = nnx.eval_shape(lambda: moe_jax.MoE(128, 128, 8, 2, param_dtype=jnp.bfloat16))
+    with jax.enable_x64():
+        report = compile_for_h100(lambda layer, x: layer(x), layer, spec(9, 128))
+    assert_clean(report, "gating", "sort", "up", "down", "combine")
+
+
+def test_vmap():
+    layer = nnx.eval_shape(lambda: moe_jax.MoE(128, 128, 8, 2, param_dtype=jnp.bfloat16))
+    report = compile_for_h100(lambda layer, x: jax.vmap(layer)(x), layer, spec(3, 9, 128))
+    assert_clean(report, "gating", "sort", "up", "down", "combine")

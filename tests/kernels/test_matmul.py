@@ -1,0 +1,68 @@
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import moe_jax
+from moe_jax._device import current_device
+from pallas_kernels import Operands, Tactic, table_from_sizes, tiled_matmul
+from tests.support.data import assert_close, normal, random_experts, random_routes
+from tests.support.tactics import FORMS, TACTICS
+from tests.support.targets import CARD, interpreted, on
+
+
+def check(tactic, matrices, sizes, depth, columns):
+    """Two matrices gather their rows, as in the up projection; one does not, as in the down."""
+    tile_counts = [-(-size // tactic.tile_rows) for size in sizes]
+    starts = np.cumsum([0, *tile_counts]) * tactic.tile_rows
+    rows = np.concatenate([start + np.arange(n) for start, n in zip(starts, sizes, strict=False)])
+    table = table_from_sizes(jnp.array(sizes), sum(sizes), tactic.tile_rows)
+    padded_rows = len(table.expert) * tactic.tile_rows
+    x = normal(0, (sum(sizes), depth))
+    weights = tuple(normal(i, (len(sizes), depth, columns), scale=depth**-0.5) for i in (1, 2))
+    biases = tuple(normal(i, (len(sizes), columns)) for i in (3, 4))
+
+    operands = Operands(x, weights[:matrices], table, biases[:matrices])
+    if matrices == 2:  # Padding holds rubbish, which must do no harm.
+        gather = np.full(padded_rows, 2**31 - 1, np.int32)
+        gather[rows] = np.arange(len(x))[::-1]
+        operands = operands._replace(x=x[::-1], gather=gather)
+    else:
+        operands = operands._replace(x=jnp.full((padded_rows, depth), jnp.nan, x.dtype).at[rows].set(x))
+    activation = jnp.subtract if matrices == 2 else None
+    y = tiled_matmul(operands, tactic=tactic, gpu=current_device().hopper, activation=activation)
+
+    products = [
+        moe_jax.grouped_matmul(x, w, np.array(sizes), None, jnp.float32, backend="reference")
+        + np.repeat(np.asarray(b, np.float32), sizes, axis=0)
+        for w, b in zip(weights, biases, strict=True)
+    ]
+    assert_close(np.asarray(y)[rows], products[0] - products[1] if matrices == 2 else products[0])
+
+
+@on(CARD)
+@pytest.mark.parametrize(("matrices", "tactic"), TACTICS, ids=str)
+def test_every_tactic(backend, matrices, tactic):
+    check(tactic, matrices, [5000, 0, 1, 128, 161], depth=1088, columns=832)
+
+
+@pytest.mark.parametrize(("matrices", "tactic"), FORMS, ids=str)
+def test_every_form_wraps_its_ring_without_a_race(capfd, matrices, tactic):
+    tactic = dataclasses.replace(tactic, stages=3, band_tiles=2)
+    with interpreted(detect_races=True):
+        check(tactic, matrices, [2 * tactic.tile_rows + 1, 0, 3], 128, tactic.tile_columns + 64)
+    assert "RACE" not in capfd.readouterr().out
+
+
+def test_routing_sorting_and_combining_have_no_race(capfd):
+    with interpreted(detect_races=True):
+        moe_jax.route(normal(0, (6, 4)), 2, backend="hopper")[0].block_until_ready()
+        operands = normal(0, (70, 64)), *random_routes(70, 4, 2), random_experts(4)
+        moe_jax.apply_experts(*operands, backend="hopper").block_until_ready()
+    assert "RACE" not in capfd.readouterr().out
+
+
+def test_a_tactic_that_cannot_run_is_refused():
+    with pytest.raises(ValueError, match="multiple of 16 rows"):
+        Tactic(tile_rows=24, tile_columns=64, stages=4, consumers=1, swap=True)

@@ -1,0 +1,22 @@
+"""The tactics that the heuristic picks on an H100, as (matrices, tactic) pairs."""
+
+import dataclasses
+import itertools
+
+from pallas_kernels import choose_tactic
+from tests.support.targets import H100
+
+_PROBLEMS = itertools.product(
+    [int(1.2**i) for i in range(60)],
+    [(64, 2048, 1024), (64, 1024, 2048), (8, 4096, 14336), (8, 14336, 4096), (4, 64, 64)],
+    (1, 2),
+)
+# Bands only reorder the tiles, so one height stands for all.
+TACTICS = list(
+    dict.fromkeys(
+        (matrices, dataclasses.replace(choose_tactic(rows, shape, matrices, H100), band_tiles=16))
+        for rows, shape, matrices in _PROBLEMS
+    )
+)
+# One of each structure.
+FORMS = list({(m, t.swap, t.consumers): (m, t) for m, t in reversed(TACTICS)}.values())
