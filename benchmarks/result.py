@@ -28,7 +28,7 @@ HEADER = _line(*_COLUMNS)
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`status` is "passed", "incorrect", "skipped" or "failed"; the last two come with a `reason`."""
+    """`status` is "passed", "incorrect", "skipped" or "failed"; the last two have a `reason`."""
 
     tokens: int
     implementation: str

@@ -40,7 +40,9 @@ class Case:
     def expected(self) -> jax.Array:
         """For the last routing, whose call runs on whatever the others left in memory."""
         x, activation = self.x.astype(jnp.float32), self.workload.activation
-        return moe_jax.apply_experts(x, *self.routes[-1], self.experts, activation, backend="reference")
+        return moe_jax.apply_experts(
+            x, *self.routes[-1], self.experts, activation, backend="reference"
+        )
 
     def results(self, backend: str, baseline_names: Sequence[str]) -> Iterator[Result]:
         ours = functools.partial(
@@ -66,7 +68,9 @@ class Case:
         require_memory(2 * self.experts.w_up.nbytes)
         return self._layer(name, layer, baselines.fuse(self.experts), _BASELINE_SLACK)
 
-    def _layer(self, name: str, layer: Callable[..., jax.Array], weights: Any, slack: int = 1) -> Result:
+    def _layer(
+        self, name: str, layer: Callable[..., jax.Array], weights: Any, slack: int = 1
+    ) -> Result:
         expected = self.expected
         y, microseconds = _time_in_sequence(layer, self.x, self.routes, weights)
         error = _relative_error(y, expected)
@@ -123,4 +127,4 @@ def _time_in_sequence(
 def _relative_error(actual: jax.Array, expected: jax.Array) -> float:
     wanted = np.asarray(expected, np.float64)
     distance = np.linalg.norm(np.asarray(actual, np.float64) - wanted)
-    return float(distance / max(np.linalg.norm(wanted), np.finfo(np.float32).tiny))
+    return float(distance / np.maximum(np.linalg.norm(wanted), np.finfo(np.float32).tiny))

@@ -17,9 +17,7 @@ MAX_ROWS = 2**30
 
 def count(name: str, value: Any, *, least: int = 1, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(
-            f"{name} must be a Python integer (static under jit), but got {value!r}."
-        )
+        raise TypeError(f"{name} must be a Python integer (static under jit), but got {value!r}.")
     if int(value) < least or (most is not None and int(value) > most):
         allowed = f"at least {least}" if most is None else f"between {least} and {most}"
         raise ValueError(f"{name} must be {allowed}, but got {value}.")

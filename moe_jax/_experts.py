@@ -8,7 +8,14 @@ from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
 
 # E experts, hidden size H, intermediate size I.
-AXES = {"w_gate": "EHI", "w_up": "EHI", "w_down": "EIH", "b_gate": "EI", "b_up": "EI", "b_down": "EH"}
+AXES = {
+    "w_gate": "EHI",
+    "w_up": "EHI",
+    "w_down": "EIH",
+    "b_gate": "EI",
+    "b_up": "EI",
+    "b_down": "EH",
+}
 
 
 @jax.tree_util.register_dataclass

@@ -99,15 +99,17 @@ def apply_experts(
     x = _checks.floats("x", x)
     _checks.last_axis("x", x, experts.hidden_size, "H")
     ids = _checks.ids("ids", ids, x)
+    weights = None if weights is None else _checks.floats("weights", weights).astype(jnp.float32)
     if weights is not None:
-        weights = _checks.floats("weights", weights).astype(jnp.float32)
         _checks.shape("weights", weights, ids.shape, "ids.shape")
     _checks.flag("weight_input", weight_input)
     stages = BACKENDS[choose_backend(backend, experts_problem(x.dtype, experts))]
     if ids.size == 0:
         return jnp.zeros_like(x)
-    flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, ids, weights))
-    y = stages.apply_experts(*flat, experts, resolve_activation(activation), bool(weight_input))
+    rows, ids, weights = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (x, ids, weights))
+    y = stages.apply_experts(
+        rows, ids, weights, experts, resolve_activation(activation), bool(weight_input)
+    )
     return y.reshape(x.shape)
 
 
@@ -160,7 +162,9 @@ def _group_starts(sizes: jax.Array, rows: int) -> jax.Array:
     return lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
 
 
-def _matmul_precision(precision: lax.Precision | str | None) -> contextlib.AbstractContextManager[None]:
+def _matmul_precision(
+    precision: lax.Precision | str | None,
+) -> contextlib.AbstractContextManager[None]:
     if precision is None:
         return contextlib.nullcontext()
     try:

@@ -44,7 +44,9 @@ def parameters(
     found = {
         "w_router": optional(True, (hidden, experts), router_init),
         "b_router": optional(settings.use_router_bias, (experts,), _without_metadata(bias_init)),
-        "shared_w_router": optional(settings.use_shared_gate, (hidden, 1), _without_metadata(router_init)),
+        "shared_w_router": optional(
+            settings.use_shared_gate, (hidden, 1), _without_metadata(router_init)
+        ),
     }
     for name, axes in AXES.items():
         is_matrix = name.startswith("w_")

@@ -66,7 +66,13 @@ class MoE(nn.Module):
         super().__post_init__()
 
     def setup(self) -> None:
-        found = parameters(Settings.of(self), self.kernel_init, self.router_init, self.bias_init, self.param_metadata)
+        found = parameters(
+            Settings.of(self),
+            self.kernel_init,
+            self.router_init,
+            self.bias_init,
+            self.param_metadata,
+        )
         arrays = {}
         for name, parameter in found.items():
             if parameter is not None:
@@ -107,6 +113,4 @@ def _partitioned(init: Initializer, name: str, metadata: Mapping[str, Any]) -> I
             f"In Linen, param_metadata[{name!r}] takes 'out_sharding' and optionally 'mesh', "
             f"but got {sorted(metadata)}."
         )
-    return nn.with_partitioning(
-        init, tuple(metadata["out_sharding"]), metadata.get("mesh")
-    )
+    return nn.with_partitioning(init, tuple(metadata["out_sharding"]), metadata.get("mesh"))

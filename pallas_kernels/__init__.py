@@ -1,18 +1,33 @@
 """Pallas Mosaic GPU kernels for Hopper: arrays and a tactic in, arrays out.
 
-These are the building blocks of `moe_jax`'s `hopper` back end. They trust their caller to check
-shapes and dtypes, and their signatures may change between releases.
+These are the private building blocks of `moe_jax`'s `hopper` back end. They trust their caller to
+check shapes and dtypes, and may change between releases.
 """
 
 from pallas_kernels.combine import combine
 from pallas_kernels.common import Gpu
 from pallas_kernels.gating import top_k_gating
 from pallas_kernels.launch import interpret
+from pallas_kernels.matmul.heuristic import choose_tactic
 from pallas_kernels.matmul.kernel import tiled_matmul
 from pallas_kernels.matmul.operands import Operands
-from pallas_kernels.matmul.tactic import Tactic
+from pallas_kernels.matmul.tactic import CHUNK, Tactic
 from pallas_kernels.sort import MAX_EXPERTS, sort_by_expert
-from pallas_kernels.tiles import Sorted, TileTable, max_tiles, table_from_sizes
-from pallas_kernels.matmul.heuristic import choose_tactic
-from pallas_kernels.matmul.tactic import CHUNK
-from pallas_kernels.tiles import busy_expert_rows
+from pallas_kernels.tiles import TileTable, busy_expert_rows, table_from_sizes
+
+__all__ = [
+    "CHUNK",
+    "MAX_EXPERTS",
+    "Gpu",
+    "Operands",
+    "Tactic",
+    "TileTable",
+    "busy_expert_rows",
+    "choose_tactic",
+    "combine",
+    "interpret",
+    "sort_by_expert",
+    "table_from_sizes",
+    "tiled_matmul",
+    "top_k_gating",
+]

@@ -14,9 +14,13 @@ type Layout = Any
 WARPGROUP = 128  # CUDA threads in one Pallas thread.
 NOWHERE = -1  # An index that `ptx.take` reads as zero and `ptx.put` skips.
 
+
+def _swizzled_tiles(rows: int) -> tuple[Any, ...]:
+    return plgpu.TilingTransform((rows, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+
+
 # Shared-memory layouts for 16-bit wgmma operands.
-ROW_TILING = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
-SQUARE_TILING = plgpu.TilingTransform((64, 64)), plgpu.SwizzleTransform(128)
+ROW_TILING, SQUARE_TILING = _swizzled_tiles(8), _swizzled_tiles(64)
 
 
 @dataclasses.dataclass(frozen=True)

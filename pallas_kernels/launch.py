@@ -47,8 +47,10 @@ def launch(
             # not touch global memory before this wait.
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
-        input_refs, output_refs = refs[: len(input_leaves)], refs[len(input_leaves) :]
-        body(input_tree.unflatten(input_refs), output_tree.unflatten(output_refs), **scratch_refs)
+        input_refs = jax.tree.unflatten(input_tree, refs[: len(input_leaves)])
+        output_refs = jax.tree.unflatten(output_tree, refs[len(input_leaves) :])
+        with jax.enable_x64(False):  # Kernels count in 32 bits, whatever the user's setting.
+            body(input_refs, output_refs, **scratch_refs)
 
     results = plgpu.kernel(
         kernel,
@@ -68,4 +70,4 @@ def launch(
             reduction_scratch_bytes=0,  # No kernel reduces across warps.
         ),
     )(*input_leaves)
-    return output_tree.unflatten(results)
+    return jax.tree.unflatten(output_tree, results)

@@ -33,7 +33,13 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) ->
     bins = round_up(experts, WARPGROUP)
 
     def body(
-        ids_gmem: Ref, out: Sorted, *, counts_smem: Ref, scan_smem: Ref, rows_smem: Ref, counted: Ref
+        ids_gmem: Ref,
+        out: Sorted,
+        *,
+        counts_smem: Ref,
+        scan_smem: Ref,
+        rows_smem: Ref,
+        counted: Ref,
     ) -> None:
         warpgroup, first_pair = lax.axis_index("warpgroup"), lax.axis_index("block") * share
 
@@ -69,7 +75,9 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) ->
                 pair, layout = first_pair + i * WARPGROUP + iota(WARPGROUP), strided(WARPGROUP)
                 row = ptx.claim(rows_smem, experts_of(pair))
                 ptx.put(out.row_of_pair, pair, values=row, layout=layout)
-                ptx.put(out.token_of_row, row, values=lax.div(pair, jnp.int32(top_k)), layout=layout)
+                ptx.put(
+                    out.token_of_row, row, values=lax.div(pair, jnp.int32(top_k)), layout=layout
+                )
 
     tiles = max_tiles(pairs, experts, tile_rows)
     table = TileTable(_ints(1), _ints(tiles), _ints(tiles), _ints(tiles))

@@ -43,7 +43,7 @@ def table_from_sizes(sizes: jax.Array, rows: int, tile_rows: int) -> TileTable:
     """Builds the table in plain JAX, for experts whose `sizes` add up to at most `rows`."""
     tile_counts = -(-sizes // tile_rows)
     tile_ends = jnp.cumsum(tile_counts, dtype=jnp.int32)
-    tiles = jnp.arange(max_tiles(rows, len(sizes), tile_rows), dtype=jnp.int32)
-    expert = jnp.searchsorted(tile_ends[:-1], tiles, side="right", method="scan_unrolled")
+    tiles, experts = max_tiles(rows, len(sizes), tile_rows), jnp.arange(len(sizes), dtype=jnp.int32)
+    expert = jnp.repeat(experts, tile_counts, total_repeat_length=tiles)
     first_tile = (tile_ends - tile_counts)[expert]
-    return TileTable(tile_ends[-1:], expert.astype(jnp.int32), first_tile, sizes[expert])
+    return TileTable(tile_ends[-1:], expert, first_tile, sizes[expert])

@@ -1,4 +1,4 @@
-"""The oracle: every expert on every token, in float32. It shares no code with the other back ends."""
+"""The oracle: every expert on every token, in float32. It shares no sort, tiling or kernel."""
 
 import functools
 

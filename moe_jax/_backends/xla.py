@@ -90,7 +90,9 @@ def _map_tiles(
     tile_rows = math.ceil(busy_rows / math.ceil(busy_rows / _MAX_TILE_ROWS))
     table = table_from_sizes(jnp.diff(starts), rows, tile_rows)
     tiles = jnp.arange(len(table.expert), dtype=jnp.int32)
-    offsets = (tiles - table.first_tile)[:, None] * tile_rows + jnp.arange(tile_rows, dtype=jnp.int32)
+    offsets = (tiles - table.first_tile)[:, None] * tile_rows + jnp.arange(
+        tile_rows, dtype=jnp.int32
+    )
     is_live = offsets < table.expert_rows[:, None]
     members = jnp.where(is_live, starts[table.expert][:, None] + offsets, -1)
 
@@ -119,8 +121,8 @@ def apply_experts(
 ) -> jax.Array:
     count, top_k = experts.num_experts, ids.shape[1]
     keys = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
-    keys, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
-    starts = jnp.searchsorted(keys, jnp.arange(count + 1), method="scan_unrolled").astype(jnp.int32)
+    _, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
+    starts = jnp.bincount(keys + 1, length=count + 1).cumsum(dtype=jnp.int32)
 
     def compute(expert: jax.Array, rows: jax.Array) -> jax.Array:
         pairs = jnp.where(rows >= 0, pair_of_row[rows], -1)

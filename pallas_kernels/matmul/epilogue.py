@@ -44,7 +44,7 @@ class Epilogue:
         shape = tactic.consumers, tactic.staging_buffers, tactic.consumer_rows, CHUNK
         return plgpu.SMEM(shape, dtype, transforms=ROW_TILING)
 
-    def share_of(self, tile: Tile) -> Tile:
+    def _share_of(self, tile: Tile) -> Tile:
         """The part of `tile` that this consumer computes."""
         if self.tactic.swap:
             return tile._replace(column=tile.column + self.consumer * self.tactic.consumer_columns)
@@ -55,10 +55,13 @@ class Epilogue:
             live_rows=tile.live_rows - skipped,
         )
 
-    def __call__(self, share: Tile, products: list[jax.Array]) -> None:
+    def __call__(self, tile: Tile, products: list[jax.Array]) -> None:
+        share = self._share_of(tile)
         for i in range(self.tactic.consumer_columns // CHUNK):
             part = slice(i * CHUNK, (i + 1) * CHUNK)
-            values = [product[part] if self.tactic.swap else product[:, part] for product in products]
+            values = [
+                product[part] if self.tactic.swap else product[:, part] for product in products
+            ]
             chunk = share._replace(column=share.column + i * CHUNK)
             staging_smem = self.staging_smem.at[self.consumer, i % self.tactic.staging_buffers]
             self._stage(self._activate(chunk, values), staging_smem)

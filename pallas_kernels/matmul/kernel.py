@@ -55,15 +55,7 @@ def tiled_matmul(
 
             @pl.loop(0, schedule.tile_count())
             def _(i: jax.Array) -> None:
-                share = epilogue.share_of(schedule.tile(i))
-                if tactic.swap or not tactic.skip:
-                    epilogue(share, pipeline.multiply(i, warpgroup))
-                    return
-                lax.cond(
-                    share.live_rows > 0,
-                    lambda: epilogue(share, pipeline.multiply(i, warpgroup)),
-                    lambda: pipeline.skip(i),
-                )
+                epilogue(schedule.tile(i), pipeline.multiply(i, warpgroup))
 
             plgpu.wait_smem_to_gmem(0)
 
@@ -75,9 +67,12 @@ def tiled_matmul(
         operands,
         name=name,
         outputs=jax.ShapeDtypeStruct((rows, columns), dtype),
-        blocks=min(gpu.sms * tactic.per_sm, tiles * pl.cdiv(columns, tactic.tile_columns)),
+        blocks=min(gpu.sms, tiles * pl.cdiv(columns, tactic.tile_columns)),
         warpgroups=tactic.consumers + 1,
-        scratch={"staging_smem": Epilogue.scratch(tactic, dtype), **Pipeline.scratch(operands, tactic)},
+        scratch={
+            "staging_smem": Epilogue.scratch(tactic, dtype),
+            **Pipeline.scratch(operands, tactic),
+        },
         approx_math=True,
         auto_barriers=False,
     )

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
-
+from pallas_kernels.common import Ref
 from pallas_kernels.tiles import TileTable
 
 
@@ -14,15 +13,15 @@ class Operands(NamedTuple):
     each change that.
     """
 
-    x: jax.Array  # [rows, K]
-    weights: tuple[jax.Array, ...]  # One or two of [E, K, N], all multiplied by the same rows.
+    x: Ref  # [rows, K]
+    weights: tuple[Ref, ...]  # One or two of [E, K, N], all multiplied by the same rows.
     table: TileTable
-    biases: tuple[jax.Array | None, ...] = (None, None)  # [E, N], in the order of `weights`.
-    row_scales: jax.Array | None = None  # float32 per sorted row, applied before the biases.
-    gather: jax.Array | None = None  # For each sorted row, the row of `x` that it reads.
+    biases: tuple[Ref | None, ...] = (None, None)  # [E, N], in the order of `weights`.
+    row_scales: Ref | None = None  # float32 per sorted row, applied before the biases.
+    gather: Ref | None = None  # For each sorted row, the row of `x` that it reads.
     # int32 [E + 1]: `x` and the output have no padding, and expert e starts at this row of both.
     # Output rows from the last entry on are zero.
-    group_starts: jax.Array | None = None
+    group_starts: Ref | None = None
 
     @property
     def copies_rows(self) -> bool:

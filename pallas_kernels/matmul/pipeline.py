@@ -52,8 +52,8 @@ class Pipeline:
         """Loads the rows and weights of every tile of this block."""
         x_gmem, tactic, tiles = self.operands.x, self.tactic, schedule.tile_count()
         # Copied rows cannot signal a barrier themselves. The producer does it for them, some
-        # steps later, when they have most likely landed.
-        lag = min(tactic.lag, tactic.stages - 2)
+        # steps later, when they have most likely landed. Any lag over stages - 2 would deadlock.
+        lag = tactic.stages // 2
 
         @pl.loop(0, tiles)
         def _(i: jax.Array) -> None:
@@ -64,7 +64,7 @@ class Pipeline:
             def _(step_in_tile: jax.Array) -> None:
                 step, depth = i * self.steps + step_in_tile, step_in_tile * CHUNK
                 stage = self._stage(step)
-                pl.when(step >= tactic.stages)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
+                pl.when(step >= tactic.stages)(lambda: self._wait_emptied(step))
                 self._load_weights(tile, depth, stage)
                 if rows is None:
                     source = x_gmem.at[pl.ds(tile.row, tactic.tile_rows), pl.ds(depth, CHUNK)]
@@ -78,6 +78,11 @@ class Pipeline:
         if self.operands.copies_rows:
             ptx.wait_copied_rows(0)
             pl.loop(jnp.maximum(end - lag, 0), end)(self._announce)
+        # Pallas requires that every phase of a barrier is awaited.
+        pl.loop(jnp.maximum(end - tactic.stages, 0), end)(self._wait_emptied)
+
+    def _wait_emptied(self, step: jax.Array) -> None:
+        plgpu.barrier_wait(self.emptied.at[self._stage(step)])
 
     def _announce(self, step: jax.Array) -> None:
         plgpu.barrier_arrive(self.filled.at[self._stage(step)])
@@ -105,8 +110,10 @@ class Pipeline:
         tactic, matrices = self.tactic, len(self.operands.weights)
         width, first_step = tactic.consumer_columns, i * self.steps
         if tactic.swap:
-            rows, shape = slice(None), (width, tactic.tile_rows)
-            spans = [pl.ds(j * tactic.tile_columns + consumer * width, width) for j in range(matrices)]
+            rows, shape = pl.ds(0, tactic.tile_rows), (width, tactic.tile_rows)
+            spans = [
+                pl.ds(j * tactic.tile_columns + consumer * width, width) for j in range(matrices)
+            ]
         else:  # One wide wgmma for all matrices reads the rows from shared memory only once.
             rows, shape = pl.ds(consumer * CHUNK, CHUNK), (CHUNK, matrices * width)
             spans = [pl.ds(0, matrices * width)]
@@ -133,11 +140,3 @@ class Pipeline:
         if tactic.swap:
             return totals
         return [totals[0][:, j * width : (j + 1) * width] for j in range(matrices)]
-
-    def skip(self, i: jax.Array) -> None:
-        """Passes tile i's stages on unread, for a consumer whose rows are all padding."""
-
-        @pl.loop(i * self.steps, (i + 1) * self.steps)
-        def _(step: jax.Array) -> None:
-            plgpu.barrier_wait(self.filled.at[self._stage(step)])
-            plgpu.barrier_arrive(self.emptied.at[self._stage(step)])

@@ -46,7 +46,7 @@ class Schedule:
         """This block's i-th tile."""
         tile_rows, band_tiles = self.tactic.tile_rows, jnp.int32(self.tactic.band_tiles)
         position = lax.axis_index("block") + i * lax.axis_size("block")
-        # An expert's work is contiguous, so this entry is the right expert's, if not the right tile's.
+        # An expert's work is contiguous, so this entry belongs to the right expert.
         entry = lax.div(position, self._column_tiles)
         expert, first_tile, expert_rows = (field[entry] for field in self.table_gmem[1:])
 

@@ -6,6 +6,7 @@ import dataclasses
 # the depth of a pipeline step, and the width of the chunks that results are stored in.
 CHUNK = 64
 ITEM_BYTES = 2
+MIN_STAGES, MAX_STAGES = 3, 32
 _BARRIER_BYTES = 1024
 
 
@@ -29,20 +30,18 @@ class Tactic:
     stages: int
     consumers: int
     swap: bool
-    band_tiles: int = 8
-    lag: int = 2
-    skip: bool = True
-    per_sm: int = 1
+    band_tiles: int = 24
 
     def __post_init__(self) -> None:
         if self.swap:
             fits = self.tile_rows % 16 == 0 and self.tile_columns % (self.consumers * CHUNK) == 0
         else:
             fits = self.tile_rows == self.consumers * CHUNK and self.tile_columns % CHUNK == 0
-        if not fits or self.consumers not in (1, 2) or not 3 <= self.stages <= 32:
+        if not (fits and self.consumers in (1, 2) and MIN_STAGES <= self.stages <= MAX_STAGES):
             raise ValueError(
-                f"{self} cannot run: it needs 3 to 32 stages and 1 or 2 consumers, with 64 rows "
-                "each, or if swapped a multiple of 64 columns each and a multiple of 16 rows."
+                f"{self} cannot run: it needs {MIN_STAGES} to {MAX_STAGES} stages, and 1 or 2 "
+                "consumers with a multiple of 64 columns each. Each has 64 rows, or if swapped "
+                "they share a multiple of 16 rows."
             )
 
     @property
@@ -55,7 +54,10 @@ class Tactic:
 
     @property
     def staging_buffers(self) -> int:
-        """Two let one chunk be stored while the next is made, if they alternate across tiles."""
+        """Two let one chunk be stored while the next is made, if they alternate across tiles.
+
+        The decode form has more use for the memory as stages.
+        """
         return 2 if not self.swap and self.tile_columns % (2 * CHUNK) == 0 else 1
 
     def stage_bytes(self, matrices: int) -> int:
@@ -64,4 +66,4 @@ class Tactic:
     def with_most_stages(self, matrices: int, smem_bytes: int) -> "Tactic":
         staging = self.consumers * self.staging_buffers * self.consumer_rows * CHUNK * ITEM_BYTES
         stages = (smem_bytes - staging - _BARRIER_BYTES) // self.stage_bytes(matrices)
-        return dataclasses.replace(self, stages=min(stages, 32))
+        return dataclasses.replace(self, stages=min(stages, MAX_STAGES))

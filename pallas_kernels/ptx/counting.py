@@ -55,9 +55,13 @@ def claim(counters_smem: Ref, keys: jax.Array) -> jax.Array:
         earlier_equals = arith.andi(equals, _warp_op("mov.u32 $0, %lanemask_lt;"))
         is_first = arith.cmpi(arith.CmpIPredicate.eq, earlier_equals, builder.constant(0))
         # In each warp, the first holder of a key draws tickets for all its holders.
-        drawn = _add_in_warp_order(address, llvm.intr_ctpop(equals), arith.andi(is_first, in_bounds))
+        drawn = _add_in_warp_order(
+            address, llvm.intr_ctpop(equals), arith.andi(is_first, in_bounds)
+        )
         first_holder = llvm.intr_cttz(equals, is_zero_poison=True)
-        first_ticket = _warp_op("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", drawn, first_holder)
+        first_ticket = _warp_op(
+            "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", drawn, first_holder
+        )
         ticket = arith.addi(first_ticket, llvm.intr_ctpop(earlier_equals))
         ticket = arith.select(in_bounds, ticket, builder.constant(NOWHERE))
         register = vector.broadcast(keys.registers.item().type, ticket)

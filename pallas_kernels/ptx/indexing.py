@@ -90,7 +90,9 @@ def _places(memref: Value, indices: list[mgpu.FragmentedArray]) -> Iterator[tupl
 def _words(vector: ir.Type) -> tuple[ir.VectorType, str]:
     """`vector` seen as 32-bit words, and the PTX type of an access that moves them."""
     count = mgpu.utils.bytewidth(vector) // 4
-    return ir.VectorType.get((count,), builder.int_type()), {1: "b32", 2: "v2.b32", 4: "v4.b32"}[count]
+    return ir.VectorType.get((count,), builder.int_type()), {1: "b32", 2: "v2.b32", 4: "v4.b32"}[
+        count
+    ]
 
 
 def _load(vector: ir.Type, address: Value, in_bounds: Value) -> Value:

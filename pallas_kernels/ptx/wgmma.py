@@ -32,6 +32,7 @@ def zero_accumulator(shape: tuple[int, int]) -> jax.Array:
 
 def _plain_wgmma(total: jax.Array, x_smem: Ref, weights_smem: Ref, *, swap: bool) -> jax.Array:
     product = jnp.dot(x_smem[...].astype(jnp.float32), weights_smem[...].astype(jnp.float32))
+    plgpu.commit_smem()  # The real reads go through the async proxy, and need no fence.
     return total + (product.T if swap else product)
 
 

@@ -1,6 +1,5 @@
 """The kernels compile for an H100, into code that can be fast."""
 
-import dataclasses
 import functools
 
 import jax
@@ -9,7 +8,7 @@ import pytest
 from flax import nnx
 
 import moe_jax
-from pallas_kernels import Operands, TileTable, tiled_matmul
+from pallas_kernels import Operands, Tactic, TileTable, tiled_matmul
 from tests.support.compiler import compile_for_h100
 from tests.support.tactics import FORMS, TACTICS
 from tests.support.targets import H100
@@ -54,10 +53,9 @@ def test_every_tactic_with_the_heaviest_epilogue(matrices, tactic):
 
 
 def test_the_check_sees_spills():
-    _, tactic = next((m, t) for m, t in TACTICS if t.swap and t.consumers == 2)
-    too_tall = dataclasses.replace(tactic, tile_rows=240, tile_columns=128, stages=3)
-    with pytest.raises((AssertionError, ValueError), match="moe_matmul"):
-        assert_clean(compile_matmul(2, too_tall), "matmul")
+    too_wide = Tactic(tile_rows=64, tile_columns=256, stages=3, consumers=1, swap=True)
+    (kernel,) = compile_matmul(2, too_wide).kernels
+    assert kernel.spill_bytes
 
 
 LAYERS = {

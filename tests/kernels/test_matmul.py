@@ -29,7 +29,9 @@ def check(tactic, matrices, sizes, depth, columns):
         gather[rows] = np.arange(len(x))[::-1]
         operands = operands._replace(x=x[::-1], gather=gather)
     else:
-        operands = operands._replace(x=jnp.full((padded_rows, depth), jnp.nan, x.dtype).at[rows].set(x))
+        operands = operands._replace(
+            x=jnp.full((padded_rows, depth), jnp.nan, x.dtype).at[rows].set(x)
+        )
     activation = jnp.subtract if matrices == 2 else None
     y = tiled_matmul(operands, tactic=tactic, gpu=current_device().hopper, activation=activation)
 

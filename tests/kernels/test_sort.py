@@ -19,7 +19,9 @@ def check(ids, experts, tile_rows):
 
     np.testing.assert_array_equal(np.ravel(row_of_pair), expected_rows)
     (live,) = np.nonzero(expected_rows >= 0)
-    np.testing.assert_array_equal(np.asarray(token_of_row)[expected_rows[live]], live // ids.shape[1])
+    np.testing.assert_array_equal(
+        np.asarray(token_of_row)[expected_rows[live]], live // ids.shape[1]
+    )
     sizes = np.bincount(ids.ravel()[live], minlength=experts).astype(np.int32)
     for built in (table, table_from_sizes(sizes, ids.size, tile_rows)):
         assert built.live_tiles.tolist() == [len(entries)]

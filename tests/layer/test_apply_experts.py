@@ -179,7 +179,10 @@ def test_offsets_past_two_to_the_31(backend):
 @on("xla")
 @pytest.mark.parametrize("weight_input", [False, True])
 def test_gradients(backend, weight_input):
-    (ids, weights), experts = random_routes(9, 4, 2), random_experts(5, dtype=jnp.float32, bias=True)
+    (ids, weights), experts = (
+        random_routes(9, 4, 2),
+        random_experts(5, dtype=jnp.float32, bias=True),
+    )
 
     def gradients(backend):
         def loss(x, weights, experts):

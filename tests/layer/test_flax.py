@@ -79,7 +79,9 @@ def test_linen_takes_the_same_settings():
     arguments = inspect.signature(MoE.__init__).parameters
     ours = {name: a.default for name, a in arguments.items() if name not in ("self", "rngs")}
     theirs = {
-        field.name: inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+        field.name: inspect.Parameter.empty
+        if field.default is dataclasses.MISSING
+        else field.default
         for field in dataclasses.fields(moe_jax.linen.MoE)
         if field.name not in ("parent", "name")
     }
@@ -114,7 +116,10 @@ def test_linen_sharding_metadata():
     module = moe_jax.linen.MoE(8, 6, 4, 2, **FULL, kernel_init=init, param_metadata=metadata)
     variables = module.init(jax.random.key(0), X)
     specs = nn.get_partition_spec(variables)["params"]
-    assert (specs["w_up"], specs["w_down"]) == (jax.P("expert", "in", "out"), jax.P(None, "mlp", None))
+    assert (specs["w_up"], specs["w_down"]) == (
+        jax.P("expert", "in", "out"),
+        jax.P(None, "mlp", None),
+    )
     assert jax.jit(module.apply)(variables, X).shape == X.shape
 
 
@@ -134,7 +139,9 @@ def test_optax_trains_everything_but_the_selection_bias():
     losses = [step(layer, optimizer) for _ in range(30)]
     after = nnx.to_pure_dict(nnx.state(layer))
     assert losses[-1] < losses[0] / 4
-    assert [name for name in after if np.array_equal(after[name], before[name])] == ["selection_bias"]
+    assert [name for name in after if np.array_equal(after[name], before[name])] == [
+        "selection_bias"
+    ]
 
 
 def test_orbax_restores_into_an_abstract_layer(tmp_path):

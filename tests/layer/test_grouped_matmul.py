@@ -46,7 +46,10 @@ def test_sizes_out_of_range_are_cut_off(backend):
 
 @with_reference
 def test_rows_after_the_last_group_are_zero_even_if_nan(backend):
-    lhs, rhs = normal(0, (16, 128)).at[5:].set(jnp.nan), normal(1, (4, 128, 192)).at[1:].set(jnp.nan)
+    lhs, rhs = (
+        normal(0, (16, 128)).at[5:].set(jnp.nan),
+        normal(1, (4, 128, 192)).at[1:].set(jnp.nan),
+    )
     y = grouped_matmul(lhs, rhs, jnp.array([5, 0, 0, 0]), backend=backend)
     assert jnp.isfinite(y).all()
     np.testing.assert_array_equal(y[5:], 0)

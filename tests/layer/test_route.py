@@ -52,7 +52,9 @@ def test_random_rules_match_reference(backend, data):
 
 
 @with_reference
-@pytest.mark.parametrize("rule", [RoutingRule(), RoutingRule("sigmoid", num_groups=4, top_groups=2)])
+@pytest.mark.parametrize(
+    "rule", [RoutingRule(), RoutingRule("sigmoid", num_groups=4, top_groups=2)]
+)
 def test_a_row_that_is_not_finite_gets_distinct_ids_and_spoils_no_other(backend, rule):
     logits = normal(0, (5, 8), jnp.float32)
     spoiled = logits.at[1].set(jnp.nan).at[2].set(-jnp.inf).at[3].set(jnp.inf)

@@ -66,7 +66,9 @@ def compile_for_h100(function, *args):
     """`args` are pytrees of arrays or `jax.ShapeDtypeStruct`s."""
     if sys.platform != "linux":
         pytest.skip("JAX's CUDA wheels exist only for Linux")
-    topology = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1")
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET, topology="1x1x1"
+    )
     (device,) = topology.devices
     sharding = jax.sharding.SingleDeviceSharding(device)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
