@@ -19,7 +19,8 @@ class Activation:
 
 
 def _times_sigmoid(x: jax.Array, logit: jax.Array) -> jax.Array:
-    # tanh is one instruction on a GPU; an exponential and a division are several.
+    # tanh is one instruction on a GPU; an exponential and a division are several. The price
+    # is an absolute error near rounding, rather than a relative one, far out on the negative side.
     half = 0.5 * x
     return half + half * jnp.tanh(0.5 * logit)
 

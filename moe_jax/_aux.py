@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax._backends.xla import log_scores
+from moe_jax._meshes import on_whole_arrays
 from moe_jax._rule import RoutingRule
 
 
@@ -37,16 +38,19 @@ def measure(logits: jax.Array, ids: jax.Array, mask: jax.Array | None, rule: Rou
     experts = logits.shape[-1]
     is_token = jnp.ones(logits.shape[:-1], bool) if mask is None else mask
     logits = jnp.where(is_token[..., None], logits, 0)
-    rows = logits.astype(jnp.float32).reshape(-1, experts)
-    token_share = is_token.ravel().astype(jnp.float32) / jnp.maximum(is_token.sum(), 1)
+    rows, token_axes = logits.astype(jnp.float32), tuple(range(is_token.ndim))
+    token_share = is_token.astype(jnp.float32) / jnp.maximum(is_token.sum(), 1)
 
-    counters = jnp.zeros(experts, jnp.int32).at[ids.ravel()]
-    counts = counters.add(1, mode="drop", wrap_negative_indices=False)
+    def count(ids: jax.Array) -> jax.Array:
+        counters = jnp.zeros(experts, jnp.int32).at[ids]
+        return counters.add(1, mode="drop", wrap_negative_indices=False)
+
+    counts = on_whole_arrays(count, ids)
     load = counts.astype(jnp.float32) / jnp.maximum(counts.sum(), 1)
-    importance = (token_share[:, None] * jax.nn.softmax(log_scores(rows, rule))).sum(0)
+    importance = (token_share[..., None] * jax.nn.softmax(log_scores(rows, rule))).sum(token_axes)
     return Aux(
         load_balance_loss=experts * (load * importance).sum(),
-        z_loss=(token_share * jnp.square(jax.nn.logsumexp(rows, axis=1))).sum(),
+        z_loss=(token_share * jnp.square(jax.nn.logsumexp(rows, axis=-1))).sum(),
         tokens_per_expert=counts,
         dropped=jnp.zeros((), jnp.int32),
         router_logits=logits,

@@ -92,8 +92,7 @@ class Forward:
         """In float32. Its matmuls are dense, so XLA's own are the fast ones."""
         mlp = reference.mlp if self.settings.backend == "reference" else xla.mlp
         expert = self._cast(experts_in(self.arrays, SHARED))
-        rows = x.reshape(-1, x.shape[-1])
-        y = mlp(rows, expert, resolve_activation(self.settings.activation)).reshape(x.shape)
+        y = mlp(x, expert, resolve_activation(self.settings.activation))
         if self.settings.use_shared_gate:
             y *= jax.nn.sigmoid(_dot_as(jnp.float32, x, self.arrays["shared_w_router"]))
         return y

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
 from moe_jax._backends import BACKENDS, Problem, choose_backend
 from moe_jax._experts import Experts, checked_experts
+from moe_jax._meshes import on_whole_arrays, shard_like
 from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
 
 
@@ -54,8 +56,13 @@ def route(
     shape = (*batch, top_k)
     if logits.size == 0:
         return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
-    ids, weights = stages.route(logits.reshape(-1, experts), bias, int(top_k), rule)
-    return ids.reshape(shape), weights.reshape(shape)
+
+    def run(logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        ids, weights = stages.route(_as_rows(logits), bias, int(top_k), rule)
+        return ids.reshape(shape), weights.reshape(shape)
+
+    ids, weights = on_whole_arrays(run, logits, bias)
+    return shard_like(ids, logits), shard_like(weights, logits)
 
 
 def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
@@ -106,18 +113,24 @@ def apply_experts(
     stages = BACKENDS[choose_backend(backend, experts_problem(x.dtype, experts))]
     if ids.size == 0:
         return jnp.zeros_like(x)
-    rows, ids, weights = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (x, ids, weights))
-    y = stages.apply_experts(
-        rows, ids, weights, experts, resolve_activation(activation), bool(weight_input)
-    )
-    return y.reshape(x.shape)
+
+    def run(
+        x: jax.Array, routes: tuple[jax.Array, jax.Array | None], experts: Experts
+    ) -> jax.Array:
+        ids, weights = jax.tree.map(_as_rows, routes)
+        y = stages.apply_experts(
+            _as_rows(x), ids, weights, experts, resolve_activation(activation), bool(weight_input)
+        )
+        return y.reshape(x.shape)
+
+    return shard_like(on_whole_arrays(run, x, (ids, weights), experts), x, last_axis=True)
 
 
 def grouped_matmul(
     lhs: ArrayLike,
     rhs: ArrayLike,
     group_sizes: ArrayLike,
-    precision: lax.Precision | str | None = None,
+    precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
     backend: str = "auto",
@@ -150,10 +163,18 @@ def grouped_matmul(
     _checks.float_dtype("preferred_element_type", dtype)
     dtypes = {"lhs": lhs.dtype, "rhs": rhs.dtype, "the result": dtype}
     stages = BACKENDS[choose_backend(backend, Problem(groups, dtypes, {"K": depth, "N": columns}))]
+
+    def run(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+        return stages.grouped_matmul(lhs, rhs, _group_starts(sizes, rows), jnp.dtype(dtype))
+
     with _matmul_precision(precision):
         if lhs.size == 0 or rhs.size == 0:
             return jnp.zeros((rows, columns), dtype)
-        return stages.grouped_matmul(lhs, rhs, _group_starts(sizes, rows), jnp.dtype(dtype))
+        return shard_like(on_whole_arrays(run, lhs, rhs, sizes), lhs)
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(-1, array.shape[-1])
 
 
 def _group_starts(sizes: jax.Array, rows: int) -> jax.Array:
@@ -163,14 +184,15 @@ def _group_starts(sizes: jax.Array, rows: int) -> jax.Array:
 
 
 def _matmul_precision(
-    precision: lax.Precision | str | None,
+    precision: Any,
 ) -> contextlib.AbstractContextManager[None]:
     if precision is None:
         return contextlib.nullcontext()
     try:
-        return jax.default_matmul_precision(lax.Precision(precision).name.lower())
+        wanted = map(lax.Precision, precision if isinstance(precision, tuple) else [precision])
+        return jax.default_matmul_precision(max(wanted, key=lambda p: p.value).name.lower())
     except (TypeError, ValueError) as error:
         raise ValueError(
-            "precision must be None, a jax.lax.Precision, 'default', 'high' or 'highest', "
+            "precision must be None, a jax.lax.Precision, 'default', 'high', 'highest' or a pair, "
             f"but got {precision!r}."
         ) from error

@@ -16,6 +16,7 @@ from moe_jax._forward import Forward, Routes
 from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
     DEFAULT_KERNEL_INIT,
+    NAMES,
     experts_in,
     parameters,
 )
@@ -55,6 +56,7 @@ class MoE(nnx.Module):
       backend: "auto", "hopper", "xla" or "reference".
       kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
         [1, in, out], so any of Flax's initialisers finds the right fan-in.
+      down_init: Initialises the down matrices, whose axes differ; by default `kernel_init`.
       router_init: Initialises `w_router` and `shared_w_router`.
       bias_init: Initialises biases.
       param_metadata: Metadata by parameter name, such as
@@ -81,6 +83,7 @@ class MoE(nnx.Module):
         router_dtype: DTypeLike = jnp.float32,
         backend: str = "auto",
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        down_init: Initializer | None = None,
         router_init: Initializer = DEFAULT_KERNEL_INIT,
         bias_init: Initializer = DEFAULT_BIAS_INIT,
         param_metadata: Mapping[str, Mapping[str, Any]] | None = None,
@@ -105,7 +108,9 @@ class MoE(nnx.Module):
         rngs = nnx.Rngs(0) if rngs is None else rngs
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
-        found = parameters(Settings.of(self), kernel_init, router_init, bias_init, param_metadata)
+        found = parameters(
+            Settings.of(self), kernel_init, down_init, router_init, bias_init, param_metadata
+        )
         for name, parameter in found.items():
             if parameter is None:
                 setattr(self, name, nnx.data(None))
@@ -164,5 +169,9 @@ class MoE(nnx.Module):
         return experts_in(self._arrays())
 
     def _arrays(self) -> dict[str, jax.Array]:
-        members = vars(self).items()
-        return {name: v.get_value() for name, v in members if isinstance(v, nnx.Variable)}
+        members = {name: getattr(self, name) for name in NAMES}
+        return {
+            name: member.get_value() if isinstance(member, nnx.Variable) else member
+            for name, member in members.items()
+            if member is not None
+        }

@@ -15,6 +15,11 @@ from moe_jax._experts import AXES, Experts
 from moe_jax._settings import Settings
 
 SHARED = "shared_"
+NAMES = (
+    *("w_router", "b_router", "selection_bias", "shared_w_router"),
+    *AXES,
+    *(SHARED + name for name in AXES),
+)
 DEFAULT_KERNEL_INIT = jax.nn.initializers.lecun_normal()
 DEFAULT_BIAS_INIT = jax.nn.initializers.zeros
 
@@ -27,10 +32,11 @@ class Parameter(NamedTuple):
 
 def parameters(
     settings: Settings,
-    kernel_init: Initializer,
-    router_init: Initializer,
-    bias_init: Initializer,
-    metadata: Mapping[str, Mapping[str, Any]] | None,
+    kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+    down_init: Initializer | None = None,
+    router_init: Initializer = DEFAULT_KERNEL_INIT,
+    bias_init: Initializer = DEFAULT_BIAS_INIT,
+    metadata: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> dict[str, Parameter | None]:
     """Every trainable parameter that a layer can have, with None for those this one lacks."""
     hidden, experts = settings.hidden_size, settings.num_experts
@@ -51,7 +57,8 @@ def parameters(
     for name, axes in AXES.items():
         is_matrix = name.startswith("w_")
         wanted = (is_matrix or settings.use_bias) and (is_gated or not name.endswith("gate"))
-        init = kernel_init if is_matrix else bias_init
+        matrix_init = down_init if name == "w_down" and down_init else kernel_init
+        init = matrix_init if is_matrix else bias_init
         found[name] = optional(wanted, tuple(sizes[axis] for axis in axes), _per_expert(init))
         found[SHARED + name] = optional(
             wanted and settings.shared_intermediate_size,
@@ -64,13 +71,18 @@ def parameters(
                 f"param_metadata names {name!r}, but this layer's parameters are "
                 f"{', '.join(name for name in found if found[name])}."
             )
+        if not isinstance(entries, Mapping):
+            raise TypeError(
+                f"param_metadata[{name!r}] must be a mapping such as {{'out_sharding': (...)}}, "
+                f"but got {entries!r}."
+            )
         found[name] = Parameter(parameter.shape, _without_metadata(parameter.init), entries)
     return found
 
 
 def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:
     """Raises unless `arrays` are what `settings` call for: users can replace either."""
-    found = parameters(settings, DEFAULT_KERNEL_INIT, DEFAULT_KERNEL_INIT, DEFAULT_BIAS_INIT, None)
+    found = parameters(settings)
     shapes = {name: parameter and parameter.shape for name, parameter in found.items()}
     shapes["selection_bias"] = (settings.num_experts,) if settings.use_selection_bias else None
     for name, shape in shapes.items():
@@ -120,8 +132,21 @@ def _per_expert(init: Initializer) -> Initializer:
             return _unbox(boxes[0])[0]
 
         array = jax.vmap(draw)(jax.random.split(key, shape[0]))
-        if isinstance(boxes[0], nnx.VariableMetadata):
-            return dataclasses.replace(boxes[0], raw_value=array)
-        return boxes[0].replace_boxed(array) if isinstance(boxes[0], linen.Partitioned) else array
+        return _rebox(boxes[0], array)
 
     return stacked
+
+
+def _rebox(box: Any, array: jax.Array) -> Any:
+    if isinstance(box, nnx.VariableMetadata):
+        names, boxed = box.metadata.get("out_sharding"), dataclasses.replace(box, raw_value=array)
+    elif isinstance(box, linen.Partitioned):
+        names, boxed = box.names, box.replace_boxed(array)  # type: ignore[assignment]
+    else:
+        return array
+    if isinstance(names, tuple) and len(names) != array.ndim:
+        raise ValueError(
+            f"An initialiser is partitioned as {names}, but the experts' array has shape "
+            f"{array.shape}. Name every axis, starting with the experts'."
+        )
+    return boxed

@@ -55,6 +55,7 @@ class MoE(nn.Module):
     router_dtype: DTypeLike = jnp.float32
     backend: str = "auto"
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
+    down_init: Initializer | None = None
     router_init: Initializer = DEFAULT_KERNEL_INIT
     bias_init: Initializer = DEFAULT_BIAS_INIT
     param_metadata: Mapping[str, Mapping[str, Any]] | None = None
@@ -69,6 +70,7 @@ class MoE(nn.Module):
         found = parameters(
             Settings.of(self),
             self.kernel_init,
+            self.down_init,
             self.router_init,
             self.bias_init,
             self.param_metadata,

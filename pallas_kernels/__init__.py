@@ -14,6 +14,7 @@ from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
 from pallas_kernels.sort import MAX_EXPERTS, sort_by_expert
 from pallas_kernels.tiles import TileTable, busy_expert_rows, table_from_sizes
+from pallas_kernels.varying import vary_like
 
 __all__ = [
     "CHUNK",
@@ -30,4 +31,5 @@ __all__ = [
     "table_from_sizes",
     "tiled_matmul",
     "top_k_gating",
+    "vary_like",
 ]

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.varying import vary_like
+
 _interpreter = jax.make_user_context(None)
 
 
@@ -70,4 +72,5 @@ def launch(
             reduction_scratch_bytes=0,  # No kernel reduces across warps.
         ),
     )(*input_leaves)
-    return jax.tree.unflatten(output_tree, results)
+    # Pallas types every output as the same on all devices, which `shard_map` would believe.
+    return jax.tree.unflatten(output_tree, vary_like(results, input_leaves))

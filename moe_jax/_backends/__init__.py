@@ -1,8 +1,5 @@
 """The back ends, and the choice between them."""
 
-import functools
-import logging
-from collections.abc import Callable
 from typing import Protocol
 
 import jax
@@ -14,8 +11,7 @@ from moe_jax._backends.problem import Problem
 from moe_jax._device import current_device
 from moe_jax._experts import Experts
 from moe_jax._rule import RoutingRule
-
-_logger = logging.getLogger("moe_jax")
+from moe_jax._warnings import warn_once
 
 
 class Backend(Protocol):
@@ -58,8 +54,5 @@ def choose_backend(name: str, problem: Problem) -> str:
         return name
     chosen = next(name for name, backend in BACKENDS.items() if not backend.obstacle(problem))
     if current_device().is_gpu and chosen != "hopper":
-        _warn_once(f"moe_jax is using the slower {chosen!r} back end: {hopper.obstacle(problem)}.")
+        warn_once(f"moe_jax is using the slower {chosen!r} back end: {hopper.obstacle(problem)}.")
     return chosen
-
-
-_warn_once: Callable[[str], None] = functools.cache(_logger.warning)

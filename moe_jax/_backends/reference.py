@@ -38,7 +38,9 @@ def route(
 
 
 def _linear(x: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
-    y = jnp.einsum("ti,io->to", x.astype(jnp.float32), w.astype(jnp.float32), precision="highest")
+    y = jnp.einsum(
+        "...i,io->...o", x.astype(jnp.float32), w.astype(jnp.float32), precision="highest"
+    )
     return y if b is None else y + b.astype(jnp.float32)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import lax
 
 from moe_jax._activations import Activation
 from moe_jax._backends.problem import Problem
+from moe_jax._backends.tile_loop import map_tiles
 from moe_jax._experts import Experts, up_projections
 from moe_jax._rule import RoutingRule
 from pallas_kernels import busy_expert_rows, table_from_sizes
@@ -78,36 +78,25 @@ def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
     return array.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _map_tiles(
-    compute: Callable[[jax.Array, jax.Array], jax.Array], starts: jax.Array, rows: int
-) -> tuple[jax.Array, jax.Array]:
-    """Calls `compute(expert, rows)` on each tile of sorted rows, with -1 for padding rows.
+def _cut_into_tiles(starts: jax.Array, rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Cuts sorted rows into tiles; expert e has rows `starts[e]` to `starts[e + 1]`.
 
-    Returns the tiles' results, concatenated, and where each sorted row lies in them, or -1.
+    Returns each tile's expert, each tile's rows, and each row's place among all the tiles' rows.
+    In all three, -1 stands for none.
     """
-    experts = len(starts) - 1
-    busy_rows = min(rows, busy_expert_rows(rows, experts))
+    busy_rows = min(rows, busy_expert_rows(rows, len(starts) - 1))
     tile_rows = math.ceil(busy_rows / math.ceil(busy_rows / _MAX_TILE_ROWS))
     table = table_from_sizes(jnp.diff(starts), rows, tile_rows)
-    tiles = jnp.arange(len(table.expert), dtype=jnp.int32)
-    offsets = (tiles - table.first_tile)[:, None] * tile_rows + jnp.arange(
-        tile_rows, dtype=jnp.int32
-    )
+    every_place = jnp.arange(len(table.expert) * tile_rows, dtype=jnp.int32).reshape(-1, tile_rows)
+    offsets = every_place - table.first_tile[:, None] * tile_rows
     is_live = offsets < table.expert_rows[:, None]
     members = jnp.where(is_live, starts[table.expert][:, None] + offsets, -1)
-
-    blank = jax.eval_shape(compute, table.expert[0], members[0])
-
-    def run_tile(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
-        def skip(_: jax.Array, rows: jax.Array) -> jax.Array:
-            return jnp.zeros_like(blank)
-
-        return lax.cond(tile[1][0] >= 0, compute, skip, *tile)
-
-    results = lax.map(run_tile, (table.expert, members)).reshape(members.size, -1)
-    places = jnp.full(rows, -1, jnp.int32).at[members.ravel()]
-    every_place = jnp.arange(members.size, dtype=jnp.int32)
-    return results, places.set(every_place, mode="drop", wrap_negative_indices=False)
+    places = jnp.full(rows, -1, jnp.int32).at[members]
+    return (
+        jnp.where(is_live[:, 0], table.expert, -1),
+        members,
+        places.set(every_place, mode="drop", wrap_negative_indices=False),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -123,20 +112,21 @@ def apply_experts(
     keys = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     _, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
     starts = jnp.bincount(keys + 1, length=count + 1).cumsum(dtype=jnp.int32)
-
-    def compute(expert: jax.Array, rows: jax.Array) -> jax.Array:
-        pairs = jnp.where(rows >= 0, pair_of_row[rows], -1)
-        scale = None
-        if weight_input and weights is not None:
-            scale = _take(weights.ravel(), pairs)[:, None]
-        one = jax.tree.map(lambda stacked: stacked[expert], experts)
-        y = mlp(_take(x, pairs // top_k), one, activation, scale)
-        return y.astype(jnp.result_type(x, experts.w_down))
-
-    results, place_of_row = _map_tiles(compute, starts, ids.size)
+    tile_experts, members, place_of_row = _cut_into_tiles(starts, ids.size)
+    pairs = jnp.where(members >= 0, pair_of_row[members], -1)
     places = jnp.zeros_like(place_of_row).at[pair_of_row].set(place_of_row).reshape(ids.shape)
-    picks = _take(results, places).astype(jnp.float32)
-    if weights is not None and not weight_input:
+
+    scales = None
+    if weight_input and weights is not None:
+        scales, weights = _take(weights.ravel(), pairs)[..., None], None
+
+    def compute(tile: tuple[jax.Array, jax.Array | None], expert: Experts) -> jax.Array:
+        rows, scale = tile
+        return mlp(rows, expert, activation, scale).astype(jnp.result_type(rows, expert.w_down))
+
+    results = map_tiles(compute, tile_experts, (_take(x, pairs // top_k), scales), experts)
+    picks = _take(results.reshape(members.size, -1), places).astype(jnp.float32)
+    if weights is not None:
         picks *= jnp.where(places >= 0, weights, 0)[..., None]
     return picks.sum(1).astype(x.dtype)
 
@@ -145,7 +135,6 @@ def apply_experts(
 def grouped_matmul(
     lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
 ) -> jax.Array:
-    def compute(group: jax.Array, rows: jax.Array) -> jax.Array:
-        return _linear(_take(lhs, rows), rhs[group]).astype(dtype)
-
-    return _take(*_map_tiles(compute, starts, len(lhs)))
+    groups, members, places = _cut_into_tiles(starts, len(lhs))
+    results = map_tiles(lambda x, w: _linear(x, w).astype(dtype), groups, _take(lhs, members), rhs)
+    return _take(results.reshape(members.size, -1), places)

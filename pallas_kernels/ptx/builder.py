@@ -38,7 +38,12 @@ def constant(value: int, bits: int = 32) -> Value:
 
 def emit(instruction: str) -> None:
     """Emits an instruction that has no operands."""
-    plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx(instruction))()
+
+    @plgpu.inline_mgpu()
+    def run(_: Any) -> None:
+        mgpu.utils.inline_ptx(instruction)
+
+    run()
 
 
 def thread_in_warpgroup() -> Value:

@@ -3,15 +3,15 @@ import jax.numpy as jnp
 import pytest
 
 import moe_jax
-from moe_jax import _backends
 from moe_jax._device import Device, assume_device, current_device
+from moe_jax._warnings import warn_once
 from tests.support.data import assert_matches_reference, normal, random_experts, random_routes
 from tests.support.targets import assume_h100
 
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    _backends._warn_once.cache_clear()
+    warn_once.cache_clear()
 
 
 def uses_kernels(backend="auto", count=4, hidden=64, dtype=jnp.bfloat16):

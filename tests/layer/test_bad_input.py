@@ -79,6 +79,12 @@ CASES = {
     "param_dtype must be float32": lambda: MoE(8, 6, 4, 2, param_dtype=jnp.int8),
     "rngs must be an nnx.Rngs": lambda: MoE(8, 6, 4, 2, rngs=0),
     "parameters are w_router, w_gate": lambda: MoE(8, 6, 4, 2, param_metadata={"kernel": {}}),
+    "param_metadata['w_up'] must be a mapping": lambda: MoE(
+        8, 6, 4, 2, param_metadata={"w_up": ("d",)}
+    ),
+    "Name every axis": lambda: MoE(
+        8, 6, 4, 2, kernel_init=nnx.with_partitioning(nnx.initializers.ones, (None, "d"))
+    ),
     "hidden_size = 8, but got (3, 9)": lambda: call(x=(3, 9)),
     "mask must have shape x.shape[:-1] = (3,)": lambda: call(mask=ones((3, 1), bool)),
     "mask must hold booleans or integers": lambda: call(mask=ones(3)),

@@ -98,6 +98,13 @@ def test_initialisers_see_one_experts_fan_in(batch_axis):
     assert not np.array_equal(layer.w_up[...], layer.w_gate[...])
 
 
+def test_down_init_sets_only_the_down_matrices():
+    layer = MoE(8, 6, 4, 2, **FULL, down_init=nnx.initializers.zeros)
+    assert not layer.w_down[...].any()
+    assert not layer.shared_w_down[...].any()
+    assert layer.w_up[...].all()
+
+
 def test_nnx_sharding_metadata():
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("expert",))
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("expert", None, None))

@@ -62,7 +62,7 @@ def test_no_rows(backend):
 
 def test_takes_ragged_dots_other_arguments():
     operands = normal(0, (9, 10)), normal(1, (2, 10, 7)), jnp.array([4, 5])
-    arguments = *operands, jax.lax.Precision.HIGHEST, jnp.float32
+    arguments = *operands, (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST), jnp.float32
     y = grouped_matmul(*arguments)
     assert y.dtype == jnp.float32
     assert_close(y, jax.lax.ragged_dot(*arguments))

@@ -62,8 +62,8 @@ class Report:
     hlo: str = dataclasses.field(repr=False)
 
 
-def compile_for_h100(function, *args):
-    """`args` are pytrees of arrays or `jax.ShapeDtypeStruct`s."""
+def compile_for_h100(function, *args, axis_type=None):
+    """`args` are pytrees of arrays or `jax.ShapeDtypeStruct`s. `axis_type` puts them on a mesh."""
     if sys.platform != "linux":
         pytest.skip("JAX's CUDA wheels exist only for Linux")
     topology = topologies.get_topology_desc(
@@ -71,6 +71,8 @@ def compile_for_h100(function, *args):
     )
     (device,) = topology.devices
     sharding = jax.sharding.SingleDeviceSharding(device)
+    if axis_type is not None:
+        sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("x",), (axis_type,)), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with tempfile.TemporaryDirectory() as folder:
         environment = {

@@ -1,0 +1,60 @@
+"""A loop over tiles, each with one expert's weights, whose gradient costs no more than it does."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import vary_like
+
+type Compute = Callable[[Any, Any], jax.Array]
+
+
+def map_tiles(compute: Compute, experts: jax.Array, tiles: Any, weights: Any) -> jax.Array:
+    """Stacks `compute(tiles[i], weights[experts[i]])`, with zeros where the expert is negative."""
+    operands = experts, tiles, weights
+    return _map_tiles(compute, *vary_like(operands, operands))
+
+
+def _pick(stacked: Any, index: jax.Array | int) -> Any:
+    return jax.tree.map(lambda array: array[index], stacked)
+
+
+def _forward(compute: Compute, experts: jax.Array, tiles: Any, weights: Any) -> jax.Array:
+    def run(expert: jax.Array, tile: Any) -> jax.Array:
+        return compute(tile, _pick(weights, expert))
+
+    def skip(expert: jax.Array, tile: Any) -> jax.Array:
+        blank = jax.eval_shape(run, expert, tile)
+        return vary_like(jnp.zeros(blank.shape, blank.dtype), expert)
+
+    return lax.map(lambda item: lax.cond(item[0] >= 0, run, skip, *item), (experts, tiles))
+
+
+def _backward(
+    compute: Compute, operands: tuple[Any, ...], cotangents: jax.Array
+) -> tuple[Any, ...]:
+    """Autodiff would make a gradient the size of all the experts for every tile."""
+    experts, tiles, weights = operands
+
+    def run(expert: jax.Array, tile: Any, cotangent: jax.Array) -> Any:
+        return jax.vjp(compute, tile, _pick(weights, expert))[1](cotangent)
+
+    def skip(expert: jax.Array, tile: Any, _: jax.Array) -> Any:
+        return jax.tree.map(jnp.zeros_like, (tile, _pick(weights, expert)))
+
+    def add_tile(totals: Any, item: tuple[Any, ...]) -> tuple[Any, Any]:
+        tile_gradient, gradient = lax.cond(item[0] >= 0, run, skip, *item)
+        totals = jax.tree.map(lambda total, g: total.at[item[0]].add(g), totals, gradient)
+        return totals, tile_gradient
+
+    zeros = jax.tree.map(functools.partial(jnp.zeros_like, dtype=jnp.float32), weights)
+    totals, tile_gradients = lax.scan(add_tile, zeros, (experts, tiles, cotangents))
+    return None, tile_gradients, jax.tree.map(lambda g, w: g.astype(w.dtype), totals, weights)
+
+
+_map_tiles = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+_map_tiles.defvjp(lambda compute, *operands: (_forward(compute, *operands), operands), _backward)
