@@ -45,7 +45,7 @@ def claim(counters_smem: Ref, keys: jax.Array) -> jax.Array:
     A key that is out of bounds gets `NOWHERE`.
     """
     layout = strided(WARPGROUP)
-    result = plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.int32, layout=layout)
+    result = plgpu.ShapeDtypeStruct((WARPGROUP,), keys.dtype, layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
     def take_tickets(_: Any, counters: Value, keys: mgpu.FragmentedArray) -> mgpu.FragmentedArray:

@@ -18,7 +18,7 @@ from pallas_kernels.ptx.builder import Value
 
 
 def _like(shape: tuple[int, ...]) -> plgpu.ShapeDtypeStruct:
-    return plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=plgpu.Layout.WGMMA)
+    return plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), layout=plgpu.Layout.WGMMA)
 
 
 @builder.with_twin(lambda shape: jnp.zeros(shape, jnp.float32))
