@@ -22,9 +22,11 @@ def load_ragged_dot(name: str) -> RaggedDot:
 
 def fuse(experts: moe_jax.Experts) -> tuple[jax.Array, jax.Array]:
     """Joins the gate and up matrices ahead of time, which saves the baselines a matmul call."""
-    if experts.w_gate is None:
-        return experts.w_up, experts.w_down
-    return jnp.concatenate([experts.w_gate, experts.w_up], axis=2), experts.w_down
+    gate, up, down = experts.w_gate, experts.w_up, experts.w_down
+    if isinstance(up, moe_jax.QuantizedArray):
+        raise NotImplementedError("it does not take quantised weights")
+    w_in = jnp.concatenate(jax.tree.leaves((gate, up)), axis=2)
+    return w_in, jnp.asarray(down)
 
 
 def ragged_layer(

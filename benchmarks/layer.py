@@ -23,6 +23,7 @@ from moe_jax import _checks
 from moe_jax._activations import ACTIVATIONS, ActivationLike
 from moe_jax._backends import BACKEND_NAMES, choose_backend
 from moe_jax._functions import experts_problem
+from moe_jax._quant.schemes import SCHEMES
 
 _DTYPES = {
     "bf16": "bfloat16",
@@ -46,7 +47,13 @@ _HIDDEN = flags.DEFINE_integer("hidden", None, "Hidden size. Default: 2048; 256 
 _INTERMEDIATE = flags.DEFINE_integer(
     "intermediate", None, "An expert's inner size. Default: 1024; 128 on a CPU."
 )
-_DTYPE = flags.DEFINE_enum("dtype", "bf16", _DTYPES, "Of tokens and weights.", case_sensitive=False)
+_DTYPE = flags.DEFINE_enum(
+    "dtype",
+    "bf16",
+    [*_DTYPES, *SCHEMES],
+    "Of tokens and weights; or a weight format, with bf16 tokens.",
+    case_sensitive=False,
+)
 _ACTIVATION = flags.DEFINE_enum(
     "activation", "swiglu", _ACTIVATIONS, "The experts' activation.", case_sensitive=False
 )
@@ -64,9 +71,10 @@ def _workload(has_gpu: bool) -> Workload:
         top_k=_TOP_K.value,
         hidden=hidden if _HIDDEN.value is None else _HIDDEN.value,
         intermediate=intermediate if _INTERMEDIATE.value is None else _INTERMEDIATE.value,
-        dtype=jnp.dtype(_DTYPES[_DTYPE.value]),
+        dtype=jnp.dtype(_DTYPES.get(_DTYPE.value, "bfloat16")),
         activation=_ACTIVATIONS[_ACTIVATION.value],
         routing=_ROUTING.value,
+        weight_format=_DTYPE.value if _DTYPE.value in SCHEMES else None,
     )
     _checks.count("--experts", workload.experts, most=_checks.MAX_EXPERTS)
     _checks.count("--top_k", workload.top_k, most=workload.experts)
@@ -102,11 +110,15 @@ def main(argv: Sequence[str]) -> int:
             raise ValueError(f"Unexpected argument {argv[1]!r}; flags look like --experts=64.")
         workload, baseline_names = _workload(has_gpu), _baseline_names()
         token_counts = _token_counts(workload, has_gpu)
-        elements = workload.experts * workload.expert_size
+        # Quantised weights pass through 16 bits too, but only one matrix of each expert at a time.
+        per_expert = workload.hidden * workload.intermediate
+        elements = workload.experts * (
+            per_expert if workload.weight_format else workload.expert_size
+        )
         elements += max(token_counts) * (workload.top_k * workload.hidden + workload.experts)
         require_memory(elements * workload.dtype.itemsize)
-        shapes = jax.eval_shape(workload.make_experts)
-        backend = choose_backend(_BACKEND.value, experts_problem(workload.dtype, shapes))
+        problem = experts_problem(workload.dtype, workload.abstract_experts)
+        backend = choose_backend(_BACKEND.value, problem)
     except MemoryError as error:
         sys.exit(f"This layer {error}.")
     except ValueError as error:
@@ -116,12 +128,12 @@ def main(argv: Sequence[str]) -> int:
     print(f"back end: {backend}")
     print(
         f"layer:    {workload.experts} experts, top-{workload.top_k}, hidden {workload.hidden}, "
-        f"intermediate {workload.intermediate}, {workload.dtype}, {_ACTIVATION.value}, "
-        f"{workload.routing} routing"
+        f"intermediate {workload.intermediate}, {workload.weight_format or workload.dtype}, "
+        f"{_ACTIVATION.value}, {workload.routing} routing"
     )
     if not has_gpu:
         print("note:     no GPU found, so the default sizes are small and times are the host's")
-    limits = find_limits(workload.dtype)
+    limits = find_limits(workload.dtype, workload.weight_format)
     print(f"limit:    {limits}\n\n{HEADER}", flush=True)
 
     experts, statuses = workload.make_experts(), set()

@@ -12,7 +12,7 @@ from benchmarks.workload import CALLS, normal
 
 # Datasheet bandwidths. These cards sustain about `_HOPPER_FLOPS` in 16 bits, within their power.
 _HOPPER_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}
-_HOPPER_FLOPS = 750e12
+_HOPPER_FLOPS, _HOPPER_FP8_FLOPS = 750e12, 1400e12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Limits:
     def clock_scale(self, flops: float, nbytes: float) -> float:
         """Corrects a compute-bound time for the card's clock, which falls as it draws power."""
         is_compute_bound = flops / self.flops > nbytes / self.bytes_per_s
-        return self.dense_flops / self.flops if is_compute_bound else 1.0
+        return (
+            self.dense_flops / _HOPPER_FLOPS if is_compute_bound and not self.is_measured else 1.0
+        )
 
     def __str__(self) -> str:
         origin = "measured here" if self.is_measured else "nominal"
@@ -38,7 +40,7 @@ class Limits:
         )
 
 
-def find_limits(dtype: jnp.dtype) -> Limits:
+def find_limits(dtype: jnp.dtype, weight_format: str | None) -> Limits:
     size = 8192 if jax.default_backend() == "gpu" else 512
     left, *rights = (normal(seed, (size, size), dtype) for seed in range(CALLS + 1))
     multiply = jax.jit(lambda left, rights: [left @ right for right in rights])
@@ -46,7 +48,8 @@ def find_limits(dtype: jnp.dtype) -> Limits:
     dense_flops = CALLS * 2 * size**3 / seconds
     bandwidth = _HOPPER_BYTES_PER_S.get(jax.local_devices()[0].device_kind)
     if bandwidth and dtype.itemsize == 2:
-        return Limits(_HOPPER_FLOPS, bandwidth, dense_flops, is_measured=False)
+        flops = _HOPPER_FP8_FLOPS if weight_format in ("fp8", "fp8_block") else _HOPPER_FLOPS
+        return Limits(flops, bandwidth, dense_flops, is_measured=False)
     return Limits(dense_flops, _measure_bandwidth(), dense_flops, is_measured=True)
 
 

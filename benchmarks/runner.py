@@ -14,9 +14,11 @@ from benchmarks import baselines, timer
 from benchmarks.limits import free_bytes
 from benchmarks.result import Result
 from benchmarks.workload import CALLS, Route, Workload, normal
+from moe_jax._quant.array import rounds_activations
 
 # Bounds on the relative error. float32 leaves room for the TF32 that GPUs use by default.
 _TOLERANCES = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 2e-3}
+_ROUNDED_ACTIVATIONS_SLACK = 2  # A last-bit difference can flip an activation's fp8 code.
 _BASELINE_SLACK = 2  # The baselines round once more than moe-jax does, before the activation.
 
 
@@ -48,7 +50,8 @@ class Case:
         ours = functools.partial(
             moe_jax.apply_experts, activation=self.workload.activation, backend=backend
         )
-        yield self._attempt("moe_jax", lambda name: self._layer(name, ours, self.experts))
+        slack = _ROUNDED_ACTIVATIONS_SLACK if rounds_activations(self.experts.w_up) else 1
+        yield self._attempt("moe_jax", lambda name: self._layer(name, ours, self.experts, slack))
         yield self._attempt("router alone", lambda name: self._router(name, backend))
         for name in baseline_names:
             result = self._attempt(name, self._baseline)
@@ -69,7 +72,7 @@ class Case:
         return self._layer(name, layer, baselines.fuse(self.experts), _BASELINE_SLACK)
 
     def _layer(
-        self, name: str, layer: Callable[..., jax.Array], weights: Any, slack: int = 1
+        self, name: str, layer: Callable[..., jax.Array], weights: Any, slack: int
     ) -> Result:
         expected = self.expected
         y, microseconds = _time_in_sequence(layer, self.x, self.routes, weights)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,7 @@ class Workload:
     dtype: jnp.dtype
     activation: ActivationLike
     routing: str
+    weight_format: str | None = None  # If set, `dtype` is only the tokens'.
 
     @property
     def is_gated(self) -> bool:
@@ -62,17 +64,27 @@ class Workload:
         """Weights in one expert."""
         return (3 if self.is_gated else 2) * self.hidden * self.intermediate
 
+    @functools.cached_property
+    def abstract_experts(self) -> moe_jax.Experts:
+        return jax.eval_shape(self.make_experts)
+
+    @property
+    def expert_bytes(self) -> float:
+        leaves = jax.tree.leaves(self.abstract_experts)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / self.experts
+
     def flops(self, tokens: int) -> int:
         return 2 * tokens * self.top_k * self.expert_size
 
     def active_bytes(self, routes: list[Route]) -> float:
         """The weights of the experts that get a token, averaged over `routes`."""
         active = sum(len(np.unique(ids)) for ids, _ in routes) / len(routes)
-        return active * self.expert_size * self.dtype.itemsize
+        return active * self.expert_bytes
 
     def make_experts(self) -> moe_jax.Experts:
-        def matrix(seed: int, inputs: int, outputs: int) -> jax.Array:
-            return normal(seed, (self.experts, inputs, outputs), self.dtype, inputs**-0.5)
+        def matrix(seed: int, inputs: int, outputs: int) -> Any:
+            w = normal(seed, (self.experts, inputs, outputs), self.dtype, inputs**-0.5)
+            return w if self.weight_format is None else moe_jax.quantize(w, self.weight_format)
 
         return moe_jax.Experts(
             w_gate=matrix(1, self.hidden, self.intermediate) if self.is_gated else None,

@@ -7,18 +7,27 @@ from moe_jax._checkpoints import load_layer
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, grouped_matmul, route
 from moe_jax._layer import MoE, SelectionBias
+from moe_jax._quant.array import QuantizedArray
+from moe_jax._quant.convert import dequantize, quantize
+from moe_jax._quant.format import WeightFormat
+from moe_jax._quant.variables import Frozen
 from moe_jax._rule import RoutingRule
 
 __all__ = [
     "Aux",
     "ClampedSwiGLU",
     "Experts",
+    "Frozen",
     "MoE",
+    "QuantizedArray",
     "RoutingRule",
     "SelectionBias",
+    "WeightFormat",
     "apply_experts",
+    "dequantize",
     "grouped_matmul",
     "linen",
     "load_layer",
+    "quantize",
     "route",
 ]

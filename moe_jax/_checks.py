@@ -93,12 +93,12 @@ def ids(name: str, value: Any, x: jax.Array) -> jax.Array:
     return result
 
 
-def shape(name: str, value: jax.Array, expected: tuple[int, ...], meaning: str) -> None:
+def shape(name: str, value: Any, expected: tuple[int, ...], meaning: str) -> None:
     if value.shape != expected:
         raise ValueError(f"{name} must have shape {meaning} = {expected}, but got {value.shape}.")
 
 
-def rank(name: str, value: jax.Array, expected: int, meaning: str) -> None:
+def rank(name: str, value: Any, expected: int, meaning: str) -> None:
     if value.ndim != expected:
         raise ValueError(f"{name} must have shape {meaning}, but got {value.shape}.")
 

@@ -1,12 +1,15 @@
 """The weights of a set of experts."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
+from moe_jax._quant.array import Matrix, checked_matrix
 
+MATRICES = "w_gate", "w_up", "w_down"
 # E experts, hidden size H, intermediate size I.
 AXES = {
     "w_gate": "EHI",
@@ -23,6 +26,8 @@ AXES = {
 class Experts:
     """A pytree of E stacked MLPs, with matrices in Flax's [in, out] order.
 
+    Each matrix is an array or a `QuantizedArray`.
+
     Attributes:
       w_gate: [E, H, I], or None for an ungated activation.
       w_up: [E, H, I].
@@ -32,9 +37,9 @@ class Experts:
       b_down: [E, H], or None.
     """
 
-    w_gate: jax.Array | None
-    w_up: jax.Array
-    w_down: jax.Array
+    w_gate: Matrix | None
+    w_up: Matrix
+    w_down: Matrix
     b_gate: jax.Array | None = None
     b_up: jax.Array | None = None
     b_down: jax.Array | None = None
@@ -52,7 +57,7 @@ class Experts:
         return self.w_up.shape[-1]
 
 
-def up_projections(experts: Experts) -> list[tuple[jax.Array, jax.Array | None]]:
+def up_projections(experts: Experts) -> list[tuple[Matrix, jax.Array | None]]:
     """The (matrix, bias) pairs whose results are the activation's arguments, in order."""
     gate = [] if experts.w_gate is None else [(experts.w_gate, experts.b_gate)]
     return [*gate, (experts.w_up, experts.b_up)]
@@ -75,8 +80,10 @@ def checked_experts(experts: Experts, activation: ActivationLike) -> Experts:
             f"activation {activation!r} is ungated, so experts.w_gate and experts.b_gate must be "
             "None. To use them, choose a gated activation such as 'swiglu'."
         )
-    arrays = {
-        name: _checks.floats(f"experts.{name}", getattr(experts, name))
+    arrays: dict[str, Any] = {
+        name: (checked_matrix if name in MATRICES else _checks.floats)(
+            f"experts.{name}", getattr(experts, name)
+        )
         for name in AXES
         if getattr(experts, name) is not None or name in ("w_up", "w_down")
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from moe_jax._backends import reference, xla
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, route
 from moe_jax._parameters import SHARED, check_arrays, experts_in
+from moe_jax._quant.array import common_dtype, is_quantized
 from moe_jax._settings import Settings
 
 type Routes = tuple[ArrayLike, ArrayLike | None]
@@ -37,8 +39,9 @@ class Forward:
         ids, weights = self._choose(logits) if routes is None else _checked_routes(routes, x)
         ids = _only_tokens(mask, ids, -1)
 
-        common_dtype = jnp.result_type(x, self.arrays["w_up"])
-        x = x.astype(common_dtype if settings.dtype is None else settings.dtype)
+        x = x.astype(
+            common_dtype(x, self.arrays["w_up"]) if settings.dtype is None else settings.dtype
+        )
         y = apply_experts(
             x,
             ids,
@@ -86,7 +89,11 @@ class Forward:
 
     def _cast(self, experts: Experts) -> Experts:
         dtype = self.settings.dtype
-        return experts if dtype is None else jax.tree.map(lambda w: w.astype(dtype), experts)
+
+        def cast(w: Any) -> Any:
+            return w if dtype is None or is_quantized(w) else w.astype(dtype)
+
+        return jax.tree.map(cast, experts, is_leaf=is_quantized)
 
     def _shared_expert(self, x: jax.Array) -> jax.Array:
         """In float32. Its matmuls are dense, so XLA's own are the fast ones."""

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
 from moe_jax._backends import BACKENDS, Problem, choose_backend
-from moe_jax._experts import Experts, checked_experts
+from moe_jax._experts import MATRICES, Experts, checked_experts
 from moe_jax._meshes import on_whole_arrays, shard_like
+from moe_jax._quant.array import Matrix, QuantizedArray, checked_matrix, common_dtype, kind_of
 from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
 
 
@@ -67,10 +68,11 @@ def route(
 
 def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
     """What `apply_experts` asks of a back end, for an x of `dtype`."""
-    matrices = {"w_gate": experts.w_gate, "w_up": experts.w_up, "w_down": experts.w_down}
+    matrices = {name: getattr(experts, name) for name in MATRICES}
+    kinds = {name: kind_of(w) for name, w in matrices.items() if w is not None}
     return Problem(
         experts.num_experts,
-        {"x": dtype} | {name: w.dtype for name, w in matrices.items() if w is not None},
+        {"x": jnp.dtype(dtype).name} | kinds,
         {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
     )
 
@@ -128,7 +130,7 @@ def apply_experts(
 
 def grouped_matmul(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | QuantizedArray,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -143,14 +145,14 @@ def grouped_matmul(
 
     Args:
       lhs: [M, K].
-      rhs: [G, K, N].
+      rhs: [G, K, N], maybe quantised.
       group_sizes: Integers [G]. Rows after the last group give zeros. A group is cut off at row
         M, and a negative size counts as zero.
       precision: For float32 operands, as in `jax.lax.dot`. Sums are always in float32.
       preferred_element_type: The result's dtype; by default the operands' common one.
       backend: "auto", "hopper", "xla" or "reference".
     """
-    lhs, rhs = _checks.floats("lhs", lhs), _checks.floats("rhs", rhs)
+    lhs, rhs = _checks.floats("lhs", lhs), checked_matrix("rhs", rhs)
     sizes = _checks.int32s("group_sizes", group_sizes)
     _checks.rank("lhs", lhs, 2, "[M, K]")
     _checks.rank("rhs", rhs, 3, "[G, K, N]")
@@ -159,16 +161,16 @@ def grouped_matmul(
     _checks.shape("group_sizes", sizes, (groups,), "[G]")
     _checks.count("G, the number of groups,", groups, most=_checks.MAX_EXPERTS)
     _checks.rows("M, the number of rows,", rows)
-    dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type
+    dtype = common_dtype(lhs, rhs) if preferred_element_type is None else preferred_element_type
     _checks.float_dtype("preferred_element_type", dtype)
-    dtypes = {"lhs": lhs.dtype, "rhs": rhs.dtype, "the result": dtype}
+    dtypes = {"lhs": lhs.dtype.name, "rhs": kind_of(rhs), "the result": jnp.dtype(dtype).name}
     stages = BACKENDS[choose_backend(backend, Problem(groups, dtypes, {"K": depth, "N": columns}))]
 
-    def run(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+    def run(lhs: jax.Array, rhs: Matrix, sizes: jax.Array) -> jax.Array:
         return stages.grouped_matmul(lhs, rhs, _group_starts(sizes, rows), jnp.dtype(dtype))
 
     with _matmul_precision(precision):
-        if lhs.size == 0 or rhs.size == 0:
+        if 0 in (rows, depth, columns):
             return jnp.zeros((rows, columns), dtype)
         return shard_like(on_whole_arrays(run, lhs, rhs, sizes), lhs)
 

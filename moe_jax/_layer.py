@@ -13,6 +13,7 @@ from moe_jax._activations import ActivationLike
 from moe_jax._aux import Aux
 from moe_jax._experts import Experts
 from moe_jax._forward import Forward, Routes
+from moe_jax._initializers import unbox
 from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
     DEFAULT_KERNEL_INIT,
@@ -20,6 +21,8 @@ from moe_jax._parameters import (
     experts_in,
     parameters,
 )
+from moe_jax._quant.format import FormatLike
+from moe_jax._quant.variables import QuantizedWeight
 from moe_jax._rule import DEFAULT_RULE, RoutingRule
 from moe_jax._settings import Settings
 
@@ -53,6 +56,7 @@ class MoE(nnx.Module):
         x and the parameters. Parameters of another dtype are cast on every call.
       param_dtype: The dtype that parameters are created in.
       router_dtype: The dtype of the router's logits.
+      weight_format: A `WeightFormat` or its name, to hold the routed experts quantised and frozen.
       backend: "auto", "hopper", "xla" or "reference".
       kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
         [1, in, out], so any of Flax's initialisers finds the right fan-in.
@@ -81,6 +85,7 @@ class MoE(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         router_dtype: DTypeLike = jnp.float32,
+        weight_format: FormatLike | None = None,
         backend: str = "auto",
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
         down_init: Initializer | None = None,
@@ -103,6 +108,7 @@ class MoE(nnx.Module):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.router_dtype = router_dtype
+        self.weight_format = weight_format
         self.backend = backend
 
         rngs = nnx.Rngs(0) if rngs is None else rngs
@@ -115,8 +121,13 @@ class MoE(nnx.Module):
             if parameter is None:
                 setattr(self, name, nnx.data(None))
                 continue
-            value = parameter.init(rngs.params(), parameter.shape, param_dtype)
-            setattr(self, name, nnx.Param(value, **parameter.metadata))
+            value: Any = parameter.init(rngs.params(), parameter.shape, param_dtype)
+            if parameter.format is None:
+                setattr(self, name, nnx.Param(value, **parameter.metadata))
+            else:
+                is_boxed = isinstance(value, nnx.VariableMetadata)
+                metadata = value.metadata if is_boxed else parameter.metadata
+                setattr(self, name, QuantizedWeight(unbox(value), metadata))
         self.selection_bias = nnx.data(
             SelectionBias(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
         )
@@ -168,10 +179,12 @@ class MoE(nnx.Module):
         """The routed experts, as `apply_experts` takes them."""
         return experts_in(self._arrays())
 
-    def _arrays(self) -> dict[str, jax.Array]:
+    def _arrays(self) -> dict[str, Any]:
         members = {name: getattr(self, name) for name in NAMES}
         return {
-            name: member.get_value() if isinstance(member, nnx.Variable) else member
+            name: member.get_value()
+            if isinstance(member, nnx.Variable | QuantizedWeight)
+            else member
             for name, member in members.items()
             if member is not None
         }

@@ -1,17 +1,17 @@
 """The layer's parameters. Their names and shapes are a stored format: see docs/layer.md."""
 
-import dataclasses
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
-from flax import linen, nnx
 from flax.typing import Initializer
-from jax.typing import DTypeLike
 
 from moe_jax._activations import resolve_activation
-from moe_jax._experts import AXES, Experts
+from moe_jax._experts import AXES, MATRICES, Experts
+from moe_jax._initializers import one_expert, per_expert, without_metadata
+from moe_jax._quant.array import format_of
+from moe_jax._quant.format import WeightFormat, resolve_format
 from moe_jax._settings import Settings
 
 SHARED = "shared_"
@@ -28,6 +28,7 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
     init: Initializer
     metadata: Mapping[str, Any] = MappingProxyType({})
+    format: WeightFormat | None = None  # If set, `init` makes a `QuantizedArray`.
 
 
 def parameters(
@@ -38,32 +39,39 @@ def parameters(
     bias_init: Initializer = DEFAULT_BIAS_INIT,
     metadata: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> dict[str, Parameter | None]:
-    """Every trainable parameter that a layer can have, with None for those this one lacks."""
+    """Every weight that a layer can have, with None for those this one lacks."""
     hidden, experts = settings.hidden_size, settings.num_experts
     sizes = {"E": experts, "H": hidden, "I": settings.intermediate_size}
     shared_sizes = {"H": hidden, "I": settings.shared_intermediate_size}
     is_gated = resolve_activation(settings.activation).is_gated
+    weight_format = settings.weight_format
+    weight_format = None if weight_format is None else resolve_format(weight_format)
 
     def optional(wanted: Any, shape: tuple[int, ...], init: Initializer) -> Parameter | None:
         return Parameter(shape, init) if wanted else None
 
     found = {
         "w_router": optional(True, (hidden, experts), router_init),
-        "b_router": optional(settings.use_router_bias, (experts,), _without_metadata(bias_init)),
+        "b_router": optional(settings.use_router_bias, (experts,), without_metadata(bias_init)),
         "shared_w_router": optional(
-            settings.use_shared_gate, (hidden, 1), _without_metadata(router_init)
+            settings.use_shared_gate, (hidden, 1), without_metadata(router_init)
         ),
     }
     for name, axes in AXES.items():
-        is_matrix = name.startswith("w_")
+        is_matrix = name in MATRICES
         wanted = (is_matrix or settings.use_bias) and (is_gated or not name.endswith("gate"))
         matrix_init = down_init if name == "w_down" and down_init else kernel_init
         init = matrix_init if is_matrix else bias_init
-        found[name] = optional(wanted, tuple(sizes[axis] for axis in axes), _per_expert(init))
+        shape, own_format = (
+            tuple(sizes[axis] for axis in axes),
+            weight_format if is_matrix else None,
+        )
+        routed = Parameter(shape, per_expert(init, own_format), format=own_format)
+        found[name] = routed if wanted else None
         found[SHARED + name] = optional(
             wanted and settings.shared_intermediate_size,
             tuple(shared_sizes[axis] for axis in axes[1:]),
-            _one_expert(init),
+            one_expert(init),
         )
     for name, entries in (metadata or {}).items():
         if (parameter := found.get(name)) is None:
@@ -76,7 +84,7 @@ def parameters(
                 f"param_metadata[{name!r}] must be a mapping such as {{'out_sharding': (...)}}, "
                 f"but got {entries!r}."
             )
-        found[name] = Parameter(parameter.shape, _without_metadata(parameter.init), entries)
+        found[name] = parameter._replace(init=without_metadata(parameter.init), metadata=entries)
     return found
 
 
@@ -95,58 +103,13 @@ def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:
                 f"For this layer's sizes, {name} must have shape {shape}, "
                 f"but got {arrays[name].shape}."
             )
+    for name, parameter in found.items():
+        if parameter and (held := format_of(arrays[name])) != parameter.format:
+            raise ValueError(
+                f"{name} has weight format {held}, but this layer's settings call for "
+                f"{parameter.format}. Use moe_jax.quantize or dequantize to change it."
+            )
 
 
 def experts_in(arrays: Mapping[str, Any], prefix: str = "") -> Experts:
     return Experts(**{name: arrays.get(prefix + name) for name in AXES})  # type: ignore[arg-type]
-
-
-def _unbox(value: Any) -> jax.Array:
-    """Takes an array out of the wrapper that NNX's or Linen's `with_partitioning` puts it in."""
-    if isinstance(value, nnx.VariableMetadata):
-        return value.raw_value
-    return value.unbox(apply_constraint=False) if isinstance(value, linen.Partitioned) else value
-
-
-def _without_metadata(init: Initializer) -> Initializer:
-    return lambda key, shape, dtype: _unbox(init(key, shape, dtype))
-
-
-def _one_expert(init: Initializer) -> Initializer:
-    """Draws one expert as a stack of one, so that `init` finds the right fan-in.
-
-    On the whole stack, `lecun_normal()` would count the experts as inputs. This way it is right
-    both with and without `batch_axis=0`.
-    """
-    return lambda key, shape, dtype: _unbox(init(key, (1, *shape), dtype))[0]
-
-
-def _per_expert(init: Initializer) -> Initializer:
-    """Draws each expert on its own, and keeps any metadata that `init` attaches."""
-
-    def stacked(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-        boxes = []
-
-        def draw(key: jax.Array) -> jax.Array:
-            boxes.append(init(key, (1, *shape[1:]), dtype))
-            return _unbox(boxes[0])[0]
-
-        array = jax.vmap(draw)(jax.random.split(key, shape[0]))
-        return _rebox(boxes[0], array)
-
-    return stacked
-
-
-def _rebox(box: Any, array: jax.Array) -> Any:
-    if isinstance(box, nnx.VariableMetadata):
-        names, boxed = box.metadata.get("out_sharding"), dataclasses.replace(box, raw_value=array)
-    elif isinstance(box, linen.Partitioned):
-        names, boxed = box.names, box.replace_boxed(array)  # type: ignore[assignment]
-    else:
-        return array
-    if isinstance(names, tuple) and len(names) != array.ndim:
-        raise ValueError(
-            f"An initialiser is partitioned as {names}, but the experts' array has shape "
-            f"{array.shape}. Name every axis, starting with the experts'."
-        )
-    return boxed

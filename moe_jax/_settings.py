@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
 from moe_jax._backends import BACKEND_NAMES
+from moe_jax._quant.format import FormatLike, resolve_format
 from moe_jax._rule import RoutingRule, check_rule
 
 
@@ -29,6 +30,7 @@ class Settings:
     dtype: DTypeLike | None
     param_dtype: DTypeLike
     router_dtype: DTypeLike
+    weight_format: FormatLike | None
     backend: str
 
     @classmethod
@@ -54,4 +56,6 @@ class Settings:
             _checks.float_dtype("dtype", self.dtype)
         _checks.float_dtype("param_dtype", self.param_dtype)
         _checks.float_dtype("router_dtype", self.router_dtype)
+        if self.weight_format is not None:
+            resolve_format(self.weight_format)
         _checks.choice("backend", self.backend, BACKEND_NAMES)

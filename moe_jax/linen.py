@@ -14,12 +14,16 @@ from moe_jax._activations import ActivationLike
 from moe_jax._aux import Aux
 from moe_jax._experts import Experts
 from moe_jax._forward import Forward, Routes
+from moe_jax._initializers import unbox
 from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
     DEFAULT_KERNEL_INIT,
     experts_in,
     parameters,
 )
+from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray, abstract_matrix
+from moe_jax._quant.format import FormatLike, WeightFormat
+from moe_jax._quant.variables import metadata_of
 from moe_jax._rule import DEFAULT_RULE, RoutingRule
 from moe_jax._settings import Settings
 
@@ -29,7 +33,8 @@ __all__ = ["MoE"]
 class MoE(nn.Module):
     """`moe_jax.MoE` for Linen, with the same settings, methods and parameter names.
 
-    The selection bias is in the collection "router_state". Of `param_metadata`, Linen can hold
+    The selection bias is in the collection "router_state", and quantised weights are in
+    "quantized". Of `param_metadata`, Linen can hold
     "out_sharding" and "mesh", which become an `nn.Partitioned`.
 
     >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2)
@@ -53,6 +58,7 @@ class MoE(nn.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     router_dtype: DTypeLike = jnp.float32
+    weight_format: FormatLike | None = None
     backend: str = "auto"
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
     down_init: Initializer | None = None
@@ -75,16 +81,29 @@ class MoE(nn.Module):
             self.bias_init,
             self.param_metadata,
         )
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for name, parameter in found.items():
             if parameter is not None:
                 init = _partitioned(parameter.init, name, parameter.metadata)
-                arrays[name] = self.param(name, init, parameter.shape, self.param_dtype)
+                if parameter.format is None:
+                    arrays[name] = self.param(name, init, parameter.shape, self.param_dtype)
+                else:
+                    arrays[name] = self._quantized(name, init, parameter.shape, parameter.format)
         if self.use_selection_bias:
             arrays["selection_bias"] = self.variable(
                 "router_state", "selection_bias", jnp.zeros, self.num_experts, jnp.float32
             ).value
         self._arrays = arrays
+
+    @nn.nowrap
+    def _quantized(
+        self, name: str, init: Initializer, shape: tuple[int, ...], weight_format: WeightFormat
+    ) -> QuantizedArray:
+        def create() -> dict[str, Any]:
+            return _fields(init(self.make_rng("params"), shape, self.param_dtype))
+
+        fields = self.variable("quantized", name, create).value
+        return dataclasses.replace(abstract_matrix(shape[1:], weight_format), **fields)
 
     def __call__(
         self,
@@ -116,3 +135,16 @@ def _partitioned(init: Initializer, name: str, metadata: Mapping[str, Any]) -> I
             f"but got {sorted(metadata)}."
         )
     return nn.with_partitioning(init, tuple(metadata["out_sharding"]), metadata.get("mesh"))
+
+
+def _fields(box: Any) -> dict[str, Any]:
+    """A `QuantizedArray`'s arrays by name, each partitioned to match `box` if that is."""
+    arrays = {field: getattr(unbox(box), field) for field in ARRAY_FIELDS}
+
+    def partition(field: str, array: jax.Array) -> Any:
+        if not isinstance(box, nn.Partitioned):
+            return array
+        names = metadata_of(field, array, {"out_sharding": box.names})["out_sharding"]
+        return dataclasses.replace(box, value=array, names=names)
+
+    return {field: partition(field, array) for field, array in arrays.items() if array is not None}

@@ -10,6 +10,7 @@ from moe_jax._backends import hopper, reference, xla
 from moe_jax._backends.problem import Problem
 from moe_jax._device import current_device
 from moe_jax._experts import Experts
+from moe_jax._quant.array import Matrix
 from moe_jax._rule import RoutingRule
 from moe_jax._warnings import warn_once
 
@@ -35,7 +36,7 @@ class Backend(Protocol):
     ) -> jax.Array: ...
 
     def grouped_matmul(
-        self, lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
+        self, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: jax.typing.DTypeLike
     ) -> jax.Array:
         """Group g is rows `starts[g]` to `starts[g + 1]`."""
 

@@ -13,6 +13,7 @@ from moe_jax._backends import xla
 from moe_jax._backends.problem import Problem
 from moe_jax._device import current_device
 from moe_jax._experts import Experts, up_projections
+from moe_jax._quant.array import Matrix
 from moe_jax._rule import RoutingRule
 
 
@@ -22,7 +23,7 @@ def obstacle(problem: Problem) -> str | None:
         return f"the kernels need an H100 or H200 (compute capability 9.0), not {device.name}"
     if problem.experts > kernels.MAX_EXPERTS:
         return f"the kernels take up to {kernels.MAX_EXPERTS} experts, not {problem.experts}"
-    dtypes = {name: jnp.dtype(dtype).name for name, dtype in problem.dtypes.items()}
+    dtypes = problem.dtypes
     if dtypes and set(dtypes.values()) not in ({"bfloat16"}, {"float16"}):
         found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         return f"the kernels need all bfloat16 or all float16, but {found}"
@@ -111,7 +112,7 @@ def apply_experts(
 
 @_forward_only(3)
 def grouped_matmul(
-    lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
+    lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: jax.typing.DTypeLike
 ) -> jax.Array:
     del dtype  # `obstacle` has made sure that it is the operands'.
     gpu = _gpu()

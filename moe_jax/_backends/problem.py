@@ -3,13 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 
-import jax
-
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """The mappings' keys are the names that the caller knows, for use in messages."""
 
     experts: int
-    dtypes: Mapping[str, jax.typing.DTypeLike] = dataclasses.field(default_factory=dict)
+    dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Or weight formats.
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the matrices.

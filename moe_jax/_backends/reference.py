@@ -9,6 +9,7 @@ from jax import lax
 from moe_jax._activations import Activation
 from moe_jax._backends.problem import Problem
 from moe_jax._experts import Experts, up_projections
+from moe_jax._quant.array import Matrix, operands
 from moe_jax._rule import RoutingRule
 
 
@@ -37,16 +38,19 @@ def route(
     return ids, rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
 
 
-def _linear(x: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
-    y = jnp.einsum(
-        "...i,io->...o", x.astype(jnp.float32), w.astype(jnp.float32), precision="highest"
-    )
+def _linear(
+    x: jax.Array, w: Matrix, b: jax.Array | None = None, scale: jax.Array | float = 1.0
+) -> jax.Array:
+    x, w = (array.astype(jnp.float32) for array in operands(x, w))
+    y = jnp.einsum("...i,io->...o", x * scale, w, precision="highest")
     return y if b is None else y + b.astype(jnp.float32)
 
 
-def mlp(x: jax.Array, expert: Experts, activation: Activation) -> jax.Array:
-    """One expert, whose arrays have no leading axis, on all of `x`."""
-    hidden = activation.function(*(_linear(x, w, b) for w, b in up_projections(expert)))
+def mlp(
+    x: jax.Array, expert: Experts, activation: Activation, scale: jax.Array | float = 1.0
+) -> jax.Array:
+    """One expert, whose arrays have no leading axis, on all of `x * scale`."""
+    hidden = activation.function(*(_linear(x, w, b, scale) for w, b in up_projections(expert)))
     return _linear(hidden, expert.w_down, expert.b_down)
 
 
@@ -67,14 +71,14 @@ def apply_experts(
         weight = jnp.where(chosen, slot_weights, 0)
 
         # `where`, not a product with zero, keeps a NaN from reaching tokens that chose otherwise.
-        def on_tokens(uses: jax.Array, inputs: jax.Array) -> jax.Array:
-            return jnp.where(uses, mlp(jnp.where(uses, inputs, 0), expert, activation), 0)
+        def on_tokens(uses: jax.Array, scale: jax.Array | float = 1.0) -> jax.Array:
+            return jnp.where(uses, mlp(jnp.where(uses, x, 0), expert, activation, scale), 0)
 
         if weight_input:
             for j in range(ids.shape[1]):
-                y += on_tokens(chosen[:, j, None], x * weight[:, j, None])
+                y += on_tokens(chosen[:, j, None], weight[:, j, None])
         else:
-            y += on_tokens(chosen.any(1, keepdims=True), x) * weight.sum(1, keepdims=True)
+            y += on_tokens(chosen.any(1, keepdims=True)) * weight.sum(1, keepdims=True)
         return y, None
 
     zeros = jnp.zeros_like(x, jnp.float32)
@@ -84,11 +88,13 @@ def apply_experts(
 
 @functools.partial(jax.jit, static_argnums=3)
 def grouped_matmul(
-    lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
+    lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: jax.typing.DTypeLike
 ) -> jax.Array:
     row = jnp.arange(len(lhs))[:, None]
 
-    def fill_group(y: jax.Array, group: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+    def fill_group(
+        y: jax.Array, group: tuple[jax.Array, jax.Array, Matrix]
+    ) -> tuple[jax.Array, None]:
         start, end, matrix = group
         return jnp.where((start <= row) & (row < end), _linear(lhs, matrix), y), None
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moe_jax._quant.array import is_quantized
 from pallas_kernels import vary_like
 
 type Compute = Callable[[Any, Any], jax.Array]
@@ -39,21 +40,30 @@ def _backward(
 ) -> tuple[Any, ...]:
     """Autodiff would make a gradient the size of all the experts for every tile."""
     experts, tiles, weights = operands
+    trained = jax.tree.map(lambda w: None if is_quantized(w) else w, weights, is_leaf=is_quantized)
 
     def run(expert: jax.Array, tile: Any, cotangent: jax.Array) -> Any:
-        return jax.vjp(compute, tile, _pick(weights, expert))[1](cotangent)
+        def with_frozen(tile: Any, own: Any) -> jax.Array:
+            def merge(w: Any, replacement: Any) -> Any:
+                return w if is_quantized(w) else replacement
+
+            return compute(
+                tile, jax.tree.map(merge, _pick(weights, expert), own, is_leaf=is_quantized)
+            )
+
+        return jax.vjp(with_frozen, tile, _pick(trained, expert))[1](cotangent)
 
     def skip(expert: jax.Array, tile: Any, _: jax.Array) -> Any:
-        return jax.tree.map(jnp.zeros_like, (tile, _pick(weights, expert)))
+        return jax.tree.map(jnp.zeros_like, (tile, _pick(trained, expert)))
 
     def add_tile(totals: Any, item: tuple[Any, ...]) -> tuple[Any, Any]:
         tile_gradient, gradient = lax.cond(item[0] >= 0, run, skip, *item)
         totals = jax.tree.map(lambda total, g: total.at[item[0]].add(g), totals, gradient)
         return totals, tile_gradient
 
-    zeros = jax.tree.map(functools.partial(jnp.zeros_like, dtype=jnp.float32), weights)
+    zeros = jax.tree.map(functools.partial(jnp.zeros_like, dtype=jnp.float32), trained)
     totals, tile_gradients = lax.scan(add_tile, zeros, (experts, tiles, cotangents))
-    return None, tile_gradients, jax.tree.map(lambda g, w: g.astype(w.dtype), totals, weights)
+    return None, tile_gradients, jax.tree.map(lambda g, w: g.astype(w.dtype), totals, trained)
 
 
 _map_tiles = jax.custom_vjp(_forward, nondiff_argnums=(0,))

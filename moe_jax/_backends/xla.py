@@ -11,6 +11,7 @@ from moe_jax._activations import Activation
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.tile_loop import map_tiles
 from moe_jax._experts import Experts, up_projections
+from moe_jax._quant.array import Matrix, common_dtype, operands, rounds_activations
 from moe_jax._rule import RoutingRule
 from pallas_kernels import busy_expert_rows, table_from_sizes
 
@@ -55,8 +56,12 @@ def route(
     return ids, weights_of(logits, ids, rule)
 
 
-def _linear(x: jax.Array, w: jax.Array, b: jax.Array | None = None) -> jax.Array:
-    y = jnp.dot(x, w, preferred_element_type=jnp.float32)
+def _linear(
+    x: jax.Array, w: Matrix, b: jax.Array | None = None, scale: jax.Array | None = None
+) -> jax.Array:
+    y = jnp.dot(*operands(x, w), preferred_element_type=jnp.float32)
+    # Scaling the product rather than x spares x a rounding.
+    y = y if scale is None else y * scale
     return y if b is None else y + b.astype(jnp.float32)
 
 
@@ -64,12 +69,9 @@ def mlp(
     x: jax.Array, expert: Experts, activation: Activation, scale: jax.Array | None = None
 ) -> jax.Array:
     """One expert, whose arrays have no leading axis, on all of `x * scale`; in float32."""
-    arguments = []
-    for w, b in up_projections(expert):
-        # Scaling the product rather than x spares x a rounding.
-        product = _linear(x, w) if scale is None else _linear(x, w) * scale
-        arguments.append(product if b is None else product + b.astype(jnp.float32))
-    hidden = activation.function(*arguments).astype(jnp.result_type(x, expert.w_down))
+    hidden = activation.function(*(_linear(x, w, b, scale) for w, b in up_projections(expert)))
+    if not rounds_activations(expert.w_down):
+        hidden = hidden.astype(common_dtype(x, expert.w_down))
     return _linear(hidden, expert.w_down, expert.b_down)
 
 
@@ -122,7 +124,7 @@ def apply_experts(
 
     def compute(tile: tuple[jax.Array, jax.Array | None], expert: Experts) -> jax.Array:
         rows, scale = tile
-        return mlp(rows, expert, activation, scale).astype(jnp.result_type(rows, expert.w_down))
+        return mlp(rows, expert, activation, scale).astype(common_dtype(rows, expert.w_down))
 
     results = map_tiles(compute, tile_experts, (_take(x, pairs // top_k), scales), experts)
     picks = _take(results.reshape(members.size, -1), places).astype(jnp.float32)
@@ -133,7 +135,7 @@ def apply_experts(
 
 @functools.partial(jax.jit, static_argnums=3)
 def grouped_matmul(
-    lhs: jax.Array, rhs: jax.Array, starts: jax.Array, dtype: jax.typing.DTypeLike
+    lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: jax.typing.DTypeLike
 ) -> jax.Array:
     groups, members, places = _cut_into_tiles(starts, len(lhs))
     results = map_tiles(lambda x, w: _linear(x, w).astype(dtype), groups, _take(lhs, members), rhs)

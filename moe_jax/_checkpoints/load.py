@@ -61,7 +61,7 @@ def load_layer(
     weights = Weights(files)
     for tensor in family.tensors:
         _fill(module, tensor, weights, family.spellings(tensor, layer), dtype)
-    module.param_dtype = module.experts.w_up.dtype
+    module.param_dtype = jnp.result_type(module.experts.w_up)
     return module
 
 

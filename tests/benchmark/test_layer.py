@@ -22,7 +22,7 @@ H100 = Limits(750e12, 3.35e12, dense_flops=800e12, is_measured=False)
 def run(capsys, monkeypatch):
     """Runs the command, and returns its exit status and what it printed."""
 
-    def run(*arguments, find_limits=lambda dtype: H100):
+    def run(*arguments, find_limits=lambda *_: H100):
         monkeypatch.setattr(layer, "find_limits", find_limits)
         with flagsaver.flagsaver():
             status = layer.main(flags.FLAGS(["layer", "--baselines=", *TINY, *arguments]))
@@ -47,6 +47,21 @@ def test_other_settings(run):
     status, output = run("--dtype=FP16", "--activation=relu2", "--routing=skewed", "--backend=xla")
     assert status == 0
     assert "float16, relu2, skewed routing" in output
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "int4"])
+def test_weight_formats(run, name):
+    status, output = run(f"--dtype={name}", "--baselines=ragged_dot")
+    assert status == 0
+    assert row(output, "moe_jax").endswith("passed")
+    assert row(output, "ragged_dot").endswith("skipped: it does not take quantised weights")
+
+
+def test_quantised_bytes_include_the_scales():
+    assert (
+        dataclasses.replace(OLMOE, weight_format="mxfp4").expert_bytes
+        == OLMOE.expert_size * 17 / 32
+    )
 
 
 @pytest.mark.parametrize("factor", [1.01, np.nan])

@@ -1,0 +1,66 @@
+"""Adapts Flax's initialisers, and the metadata that they attach, to stacks of experts."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import linen, nnx
+from flax.typing import Initializer
+from jax.typing import DTypeLike
+
+from moe_jax._quant.array import Matrix, quantize_matrix
+from moe_jax._quant.format import WeightFormat
+
+
+def unbox(value: Any) -> Any:
+    """Takes an array out of the wrapper that NNX's or Linen's `with_partitioning` puts it in."""
+    if isinstance(value, nnx.VariableMetadata):
+        return value.raw_value
+    return value.unbox(apply_constraint=False) if isinstance(value, linen.Partitioned) else value
+
+
+def without_metadata(init: Initializer) -> Initializer:
+    return lambda key, shape, dtype: unbox(init(key, shape, dtype))
+
+
+def one_expert(init: Initializer) -> Initializer:
+    """Draws one expert as a stack of one, so that `init` finds the right fan-in.
+
+    On the whole stack, `lecun_normal()` would count the experts as inputs. This way it is right
+    both with and without `batch_axis=0`.
+    """
+    return lambda key, shape, dtype: unbox(init(key, (1, *shape), dtype))[0]
+
+
+def per_expert(init: Initializer, weight_format: WeightFormat | None) -> Initializer:
+    """Draws each expert on its own, and keeps any metadata that `init` attaches."""
+
+    def stacked(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        boxes = []
+
+        def draw(key: jax.Array) -> Matrix:
+            boxes.append(init(key, (1, *shape[1:]), dtype))
+            array = unbox(boxes[-1])[0]
+            return array if weight_format is None else quantize_matrix(array, weight_format)
+
+        keys = jax.random.split(key, shape[0])
+        # Quantised experts are drawn in turn, so that they never all exist in full precision.
+        array = jax.vmap(draw)(keys) if weight_format is None else jax.lax.map(draw, keys)
+        return _rebox(boxes[0], array)
+
+    return stacked
+
+
+def _rebox(box: Any, array: Matrix) -> Any:
+    if isinstance(box, nnx.VariableMetadata):
+        names, boxed = box.metadata.get("out_sharding"), dataclasses.replace(box, raw_value=array)
+    elif isinstance(box, linen.Partitioned):
+        names, boxed = box.names, box.replace_boxed(array)  # type: ignore[assignment]
+    else:
+        return array
+    if isinstance(names, tuple) and len(names) != array.ndim:
+        raise ValueError(
+            f"An initialiser is partitioned as {names}, but the experts' array has shape "
+            f"{array.shape}. Name every axis, starting with the experts'."
+        )
+    return boxed

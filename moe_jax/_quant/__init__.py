@@ -1,0 +1,1 @@
+"""Quantised weights: their formats, packed layouts, and conversions."""

@@ -1,0 +1,156 @@
+"""A stack of quantised matrices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from moe_jax import _checks
+from moe_jax._quant.format import WeightFormat, scheme_of
+from moe_jax._quant.rounding import E4M3
+from moe_jax._quant.schemes import Parts
+
+ARRAY_FIELDS = "codes", "scales", "zero_points", "global_scale", "input_scale"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedArray:
+    """A pytree that stands for matrices [..., K, N]. docs/quantization.md gives the layouts.
+
+    Attributes:
+      codes: [..., N, packed K].
+      scales: [..., blocks along K, blocks along N].
+      zero_points: uint8, shaped like `scales`; for "int4" with zero points.
+      global_scale: float32 [...]; for "nvfp4".
+      input_scale: float32 [...]; optional for "fp8", in place of a scale per token.
+      format: How to read these.
+      padding: Unused codes at the end of each column.
+    """
+
+    codes: jax.Array
+    scales: jax.Array
+    zero_points: jax.Array | None = None
+    global_scale: jax.Array | None = None
+    input_scale: jax.Array | None = None
+    format: WeightFormat = dataclasses.field(kw_only=True, metadata={"static": True})
+    padding: int = dataclasses.field(default=0, kw_only=True, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, outputs, words = self.codes.shape
+        packing = scheme_of(self.format).packing
+        return *stack, words * (packing.codes_per_word if packing else 1) - self.padding, outputs
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+
+type Matrix = jax.Array | QuantizedArray
+
+
+def is_quantized(value: Any) -> bool:
+    return isinstance(value, QuantizedArray)
+
+
+def format_of(w: Matrix) -> WeightFormat | None:
+    return w.format if isinstance(w, QuantizedArray) else None
+
+
+def kind_of(w: Matrix) -> str:
+    """The name of its dtype, or of its format."""
+    return w.format.name if isinstance(w, QuantizedArray) else jnp.dtype(w.dtype).name
+
+
+def common_dtype(x: jax.Array, w: Matrix) -> jnp.dtype:
+    """The dtype of `x @ w`. Quantised weights take on that of `x`."""
+    return x.dtype if isinstance(w, QuantizedArray) else jnp.result_type(x, w)
+
+
+def quantize_matrix(w: jax.Array, weight_format: WeightFormat) -> QuantizedArray:
+    scheme = scheme_of(weight_format)
+    return pack_matrix(scheme.encode(w.astype(jnp.float32), scheme.block), weight_format)
+
+
+def pack_matrix(parts: Parts, weight_format: WeightFormat) -> QuantizedArray:
+    """Lays one matrix's codes and scales out for storage. No value changes."""
+    packing = scheme_of(weight_format).packing
+    packed = packing.pack(parts.codes) if packing else parts.codes.T
+    result = QuantizedArray(packed, *parts[1:], format=weight_format)
+    return dataclasses.replace(result, padding=result.shape[0] - len(parts.codes))
+
+
+@functools.lru_cache
+def abstract_matrix(shape: tuple[int, ...], weight_format: WeightFormat) -> QuantizedArray:
+    """The shapes and dtypes that a matrix of `shape` is stored in."""
+    matrix = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.eval_shape(lambda w: quantize_matrix(w, weight_format), matrix)
+
+
+def dequantize_matrix(w: QuantizedArray) -> jax.Array:
+    scheme = scheme_of(w.format)
+    codes = scheme.packing.unpack(w.codes) if scheme.packing else w.codes.T
+    parts = Parts(codes[: w.shape[0]], w.scales, w.zero_points, w.global_scale)
+    return scheme.decode(parts, scheme.block)
+
+
+def map_matrices(function: Callable[[Any], Any], matrices: Any, stack: tuple[int, ...]) -> Any:
+    """Maps over the leading axes `stack` one matrix at a time, so that temporaries stay small."""
+    flat = jax.tree.map(lambda a: a.reshape(math.prod(stack), *a.shape[len(stack) :]), matrices)
+    return jax.tree.map(lambda a: a.reshape(stack + a.shape[1:]), lax.map(function, flat))
+
+
+def operands(x: jax.Array, w: Matrix) -> tuple[jax.Array, jax.Array]:
+    """What `x @ w` multiplies, for one matrix `w`: if it is quantised, exact float32 values."""
+    if not isinstance(w, QuantizedArray):
+        return x, w
+    x, w = x.astype(jnp.float32), lax.stop_gradient(w)
+    if round_rows := scheme_of(w.format).round_rows:
+        rows = lax.stop_gradient(x)
+        if w.input_scale is None:
+            rounded = round_rows(rows)
+        else:
+            rounded = E4M3.round(rows / w.input_scale) * w.input_scale
+        x = rounded + (x - rows)  # The gradient passes straight through the rounding.
+    return x, dequantize_matrix(w)
+
+
+def rounds_activations(w: Matrix) -> bool:
+    return isinstance(w, QuantizedArray) and scheme_of(w.format).round_rows is not None
+
+
+def checked_matrix(name: str, value: Any) -> Matrix:
+    """A float array, or a `QuantizedArray` whose arrays are what its format calls for."""
+    if not isinstance(value, QuantizedArray):
+        return _checks.floats(name, value)
+    _checks.instance(f"{name}.format", value.format, WeightFormat)
+    if value.ndim < 2 or 0 in value.shape[-2:]:
+        raise ValueError(
+            f"{name}.codes must have shape [..., N, packed K], not {value.codes.shape}."
+        )
+    model = abstract_matrix(value.shape[-2:], value.format)
+    if value.format.name == "fp8" and value.input_scale is not None:
+        model = dataclasses.replace(model, input_scale=jnp.float32(1))
+    for field in ARRAY_FIELDS:
+        found = _describe(getattr(value, field), ())
+        expected = _describe(getattr(model, field), value.shape[:-2])
+        if found != expected:
+            raise ValueError(
+                f"For {value.format.name} weights of shape {value.shape}, {name}.{field} must be "
+                f"{expected}, but got {found}."
+            )
+    return jax.tree.map(jnp.asarray, value)
+
+
+def _describe(array: jax.Array | None, stack: tuple[int, ...]) -> str:
+    return "None" if array is None else f"{array.dtype}{list(stack + array.shape)}"

@@ -1,0 +1,131 @@
+"""The arithmetic of each weight format, on one float32 matrix [K, N]."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from moe_jax._quant.blocks import Block, block_max, spread
+from moe_jax._quant.packing import E2M1_PACKING, INT4_PACKING, INT8_PACKING, Packing
+from moe_jax._quant.rounding import (
+    E2M1,
+    E4M3,
+    E8M0_BIAS,
+    decode_e2m1,
+    encode_e2m1,
+    power_of_two,
+    scale_for,
+)
+
+
+class Parts(NamedTuple):
+    """A matrix's arrays, with the codes still unpacked: [K, N]."""
+
+    codes: jax.Array
+    scales: jax.Array
+    zero_points: jax.Array | None = None
+    global_scale: jax.Array | None = None
+
+
+def _encode_fp8(w: jax.Array, block: Block) -> Parts:
+    scales = scale_for(block_max(jnp.abs(w), block), E4M3.largest)
+    return Parts(E4M3.round(w / spread(scales, block, w.shape)).astype(jnp.float8_e4m3fn), scales)
+
+
+def _decode_fp8(parts: Parts, block: Block) -> jax.Array:
+    return parts.codes.astype(jnp.float32) * spread(parts.scales, block, parts.codes.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Integers:
+    """Unsigned codes. Without zero points, the middle code stands for zero."""
+
+    bits: int
+
+    def encode(self, w: jax.Array, block: Block) -> Parts:
+        middle = 2 ** (self.bits - 1)
+        scales = scale_for(block_max(jnp.abs(w), block), middle - 1)
+        return Parts(self._codes(w / spread(scales, block, w.shape), middle), scales)
+
+    def encode_with_zero_points(self, w: jax.Array, block: Block) -> Parts:
+        above, below = block_max(w, block), block_max(-w, block)
+        # Halved, because the whole range can overflow float32.
+        scales = scale_for(above / 2 + below / 2, (2**self.bits - 1) / 2)
+        zero_points = self._codes(below / scales, 0)
+        steps = w / spread(scales, block, w.shape)
+        return Parts(self._codes(steps, spread(zero_points, block, w.shape)), scales, zero_points)
+
+    def decode(self, parts: Parts, block: Block) -> jax.Array:
+        shape, zero_points = parts.codes.shape, parts.zero_points
+        zero = 2 ** (self.bits - 1) if zero_points is None else spread(zero_points, block, shape)
+        return (parts.codes.astype(jnp.float32) - zero) * spread(parts.scales, block, shape)
+
+    def _codes(self, steps: jax.Array, zero: jax.Array | int) -> jax.Array:
+        return jnp.clip(jnp.round(steps) + zero, 0, 2**self.bits - 1).astype(jnp.uint8)
+
+
+def _encode_mxfp4(w: jax.Array, block: Block) -> Parts:
+    exponents = E2M1.shared_exponent(block_max(jnp.abs(w), block))
+    codes = encode_e2m1(w * spread(power_of_two(-exponents), block, w.shape))
+    return Parts(codes, (exponents + E8M0_BIAS).astype(jnp.uint8))
+
+
+def _decode_mxfp4(parts: Parts, block: Block) -> jax.Array:
+    scales = power_of_two(parts.scales.astype(jnp.int32) - E8M0_BIAS)
+    return decode_e2m1(parts.codes) * spread(scales, block, parts.codes.shape)
+
+
+def _encode_nvfp4(w: jax.Array, block: Block) -> Parts:
+    largest = block_max(jnp.abs(w), block)
+    global_scale = scale_for(largest.max(), E2M1.largest * E4M3.largest)
+    scales = E4M3.round(largest / E2M1.largest / global_scale)
+    steps = spread(scales * global_scale, block, w.shape)
+    codes = encode_e2m1(jnp.where(steps > 0, w / steps, 0))
+    return Parts(codes, scales.astype(jnp.float8_e4m3fn), global_scale=global_scale)
+
+
+def _decode_nvfp4(parts: Parts, block: Block) -> jax.Array:
+    assert parts.global_scale is not None
+    scales = spread(parts.scales.astype(jnp.float32), block, parts.codes.shape)
+    # The first product is exact. The barrier keeps XLA from doing the second one first.
+    return jax.lax.optimization_barrier(decode_e2m1(parts.codes) * scales) * parts.global_scale
+
+
+def _round_per_block(x: jax.Array, block: Block) -> jax.Array:
+    scales = spread(scale_for(block_max(jnp.abs(x), block), E4M3.largest), block, x.shape)
+    return E4M3.round(x / scales) * scales
+
+
+def _round_mx(x: jax.Array, block: Block) -> jax.Array:
+    exponents = spread(E4M3.shared_exponent(block_max(jnp.abs(x), block)), block, x.shape)
+    return E4M3.round(x * power_of_two(-exponents)) * power_of_two(exponents)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    block: Block  # Of inputs and outputs that share a scale.
+    packing: Packing | None  # None: the codes are only transposed.
+    encode: Callable[[jax.Array, Block], Parts]
+    decode: Callable[[Parts, Block], jax.Array]
+    # For formats that quantise activations: float32 rows [T, K] to the values that are multiplied.
+    round_rows: Callable[[jax.Array], jax.Array] | None = None
+
+
+_INT8, INT4 = Integers(8), Integers(4)
+_MXFP4 = Scheme((32, 1), E2M1_PACKING, _encode_mxfp4, _decode_mxfp4)
+
+SCHEMES = {
+    "fp8": Scheme(
+        (None, None), None, _encode_fp8, _decode_fp8, lambda x: _round_per_block(x, (1, None))
+    ),
+    "fp8_block": Scheme(
+        (128, 128), None, _encode_fp8, _decode_fp8, lambda x: _round_per_block(x, (1, 128))
+    ),
+    "int8": Scheme((None, 1), INT8_PACKING, _INT8.encode, _INT8.decode),
+    "int4": Scheme((128, 1), INT4_PACKING, INT4.encode, INT4.decode),
+    "mxfp4": _MXFP4,
+    "nvfp4": Scheme((16, 1), E2M1_PACKING, _encode_nvfp4, _decode_nvfp4),
+    "mxfp4_fp8": dataclasses.replace(_MXFP4, round_rows=lambda x: _round_mx(x, (1, 32))),
+}

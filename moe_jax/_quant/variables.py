@@ -1,0 +1,53 @@
+"""Quantised weights inside a Flax module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
+
+
+class Frozen(nnx.Variable[jax.Array]):
+    """One array of a quantised weight. It is no `nnx.Param`, so it gets no gradient."""
+
+
+class QuantizedWeight(nnx.Module):
+    """Holds a `QuantizedArray` as one variable per array, so that each has its own sharding."""
+
+    codes: Frozen
+
+    def __init__(self, value: QuantizedArray, metadata: Mapping[str, Any]) -> None:
+        """`metadata` describes the matrices that `value` stands for."""
+        self.format, self.padding = value.format, value.padding
+        for field in ARRAY_FIELDS:
+            array = getattr(value, field)
+            own = None if array is None else Frozen(array, **metadata_of(field, array, metadata))
+            setattr(self, field, nnx.data(own))
+
+    def get_value(self) -> QuantizedArray:
+        members = (getattr(self, field) for field in ARRAY_FIELDS)
+        arrays: list[Any] = [None if member is None else member.get_value() for member in members]
+        return QuantizedArray(*arrays, format=self.format, padding=self.padding)
+
+    def get_metadata(self) -> dict[str, Any]:
+        """The metadata of the matrices, as the constructor took it."""
+        # The codes' axes are the matrices' with the last two swapped, and swapping undoes itself.
+        return metadata_of("codes", self.codes.get_value(), self.codes.get_metadata())
+
+
+def metadata_of(field: str, array: jax.Array, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns the metadata of matrices [..., K, N] into that of one of their quantised arrays."""
+    if (names := metadata.get("out_sharding")) is None:
+        return dict(metadata)
+    rank = array.ndim + (2 if field in ("global_scale", "input_scale") else 0)
+    *stack, inputs, outputs = list(names) + [None] * (rank - len(names))
+    if field == "codes":
+        own = [outputs, inputs]
+    else:  # A scale that spans a whole axis is needed by every shard of that axis.
+        sizes = array.shape[len(stack) :]
+        own = [
+            name if size > 1 else None for name, size in zip((inputs, outputs), sizes, strict=False)
+        ]
+    return {**metadata, "out_sharding": (*stack, *own)}
