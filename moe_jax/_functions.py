@@ -14,7 +14,7 @@ from moe_jax._activations import ActivationLike, resolve_activation
 from moe_jax._backends import BACKENDS, Problem, choose_backend
 from moe_jax._experts import MATRICES, Experts, checked_experts
 from moe_jax._meshes import on_whole_arrays, shard_like
-from moe_jax._quant.array import Matrix, QuantizedArray, checked_matrix, common_dtype, kind_of
+from moe_jax._quant.array import Matrix, QuantizedArray, checked_matrix, common_dtype, format_of
 from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
 
 
@@ -68,13 +68,17 @@ def route(
 
 def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
     """What `apply_experts` asks of a back end, for an x of `dtype`."""
-    matrices = {name: getattr(experts, name) for name in MATRICES}
-    kinds = {name: kind_of(w) for name, w in matrices.items() if w is not None}
+    matrices = {name: w for name in MATRICES if (w := getattr(experts, name)) is not None}
     return Problem(
         experts.num_experts,
-        {"x": jnp.dtype(dtype).name} | kinds,
+        {"x": jnp.dtype(dtype).name} | _plain_dtypes(**matrices),
         {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
+        {name: format_of(w) for name, w in matrices.items()},
     )
+
+
+def _plain_dtypes(**arrays: Matrix) -> dict[str, str]:
+    return {name: a.dtype.name for name, a in arrays.items() if not isinstance(a, QuantizedArray)}
 
 
 def apply_experts(
@@ -163,7 +167,7 @@ def grouped_matmul(
     _checks.rows("M, the number of rows,", rows)
     dtype = common_dtype(lhs, rhs) if preferred_element_type is None else preferred_element_type
     _checks.float_dtype("preferred_element_type", dtype)
-    dtypes = {"lhs": lhs.dtype.name, "rhs": kind_of(rhs), "the result": jnp.dtype(dtype).name}
+    dtypes = _plain_dtypes(lhs=lhs, rhs=rhs) | {"the result": jnp.dtype(dtype).name}
     stages = BACKENDS[choose_backend(backend, Problem(groups, dtypes, {"K": depth, "N": columns}))]
 
     def run(lhs: jax.Array, rhs: Matrix, sizes: jax.Array) -> jax.Array:

@@ -12,21 +12,31 @@ from pallas_kernels.matmul.heuristic import choose_tactic
 from pallas_kernels.matmul.kernel import tiled_matmul
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
+from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding, Quantized
+from pallas_kernels.quantize import quantize_rows
+from pallas_kernels.rounding import Rounding, Rows
 from pallas_kernels.sort import MAX_EXPERTS, sort_by_expert
 from pallas_kernels.tiles import TileTable, busy_expert_rows, table_from_sizes
 from pallas_kernels.varying import vary_like
 
 __all__ = [
     "CHUNK",
+    "DENSE",
+    "FP8_BLOCK",
     "MAX_EXPERTS",
+    "Coding",
     "Gpu",
     "Operands",
+    "Quantized",
+    "Rounding",
+    "Rows",
     "Tactic",
     "TileTable",
     "busy_expert_rows",
     "choose_tactic",
     "combine",
     "interpret",
+    "quantize_rows",
     "sort_by_expert",
     "table_from_sizes",
     "tiled_matmul",

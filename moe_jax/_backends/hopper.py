@@ -10,6 +10,13 @@ import jax.numpy as jnp
 import pallas_kernels as kernels
 from moe_jax._activations import Activation
 from moe_jax._backends import xla
+from moe_jax._backends.hopper_matmul import (
+    Matmuls,
+    has_static_scale,
+    rounding_of,
+    rows_for,
+    tactic_for,
+)
 from moe_jax._backends.problem import Problem
 from moe_jax._device import current_device
 from moe_jax._experts import Experts, up_projections
@@ -27,6 +34,9 @@ def obstacle(problem: Problem) -> str | None:
     if dtypes and set(dtypes.values()) not in ({"bfloat16"}, {"float16"}):
         found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         return f"the kernels need all bfloat16 or all float16, but {found}"
+    if len(set(problem.formats.values())) > 1:
+        found = ", ".join(f"{name} has {kind or 'none'}" for name, kind in problem.formats.items())
+        return f"the kernels need one weight format for all matrices, but {found}"
     for name, width in problem.widths.items():
         if width % kernels.CHUNK:
             return f"the kernels need {name} to be a multiple of {kernels.CHUNK}, not {width}"
@@ -89,34 +99,43 @@ def apply_experts(
     activation: Activation,
     weight_input: bool,
 ) -> jax.Array:
-    gpu = _gpu()
-    matrices, biases = zip(*up_projections(experts), strict=True)
-    up = kernels.choose_tactic(ids.size, experts.w_up.shape, len(matrices), gpu)
-    down = kernels.choose_tactic(ids.size, experts.w_down.shape, 1, gpu)
+    gpu, ups, w_down = _gpu(), up_projections(experts), experts.w_down
+    tile_rows = tactic_for(ids.size, [w_down], gpu).tile_rows
     table, token_of_row, row_of_pair = kernels.sort_by_expert(
-        ids, experts=experts.num_experts, tile_rows=up.tile_rows, gpu=gpu
+        ids, experts=experts.num_experts, tile_rows=tile_rows, gpu=gpu
     )
     row_scales = None
     if weight_input and weights is not None:
         places = jnp.zeros(token_of_row.shape, jnp.float32).at[row_of_pair]
         row_scales, weights = places.set(weights, mode="drop", wrap_negative_indices=False), None
 
-    operands = kernels.Operands(x, matrices, table, biases, row_scales, gather=token_of_row)
-    hidden = kernels.tiled_matmul(
-        operands, tactic=up, gpu=gpu, activation=activation.function, name="moe_up"
-    )
-    operands = kernels.Operands(hidden, (experts.w_down,), table, (experts.b_down,))
-    rows = kernels.tiled_matmul(operands, tactic=down, gpu=gpu, name="moe_down")
-    return kernels.combine(rows, row_of_pair, weights)
+    matmul, expert_of_row = Matmuls(ids.size, table, gpu), table.expert.repeat(tile_rows)
+    up = functools.partial(matmul, row_scales=row_scales, name="moe_up")
+    # A scale for a whole row must wait for all of the row's tiles; the epilogue finds the others.
+    rule = rounding_of(w_down)
+    result = {"dtype": jnp.float32} if rule == "row" else {"rounding": rule}
+    if any(has_static_scale(w) for w, _ in ups):  # Each expert's matrix rounds x in its own way.
+        gathered = x[token_of_row]
+        products = (up(rows_for(w, gathered, expert_of_row), [(w, b)], **result) for w, b in ups)
+        hidden = kernels.Rows(activation.function(*(product.values for product in products)))
+    else:
+        rows = rows_for(experts.w_up, x)
+        hidden = up(rows, ups, gather=token_of_row, activation=activation.function, **result)
+    if rule == "row":
+        hidden = rows_for(w_down, hidden.values, expert_of_row, only=row_of_pair)
+    outputs = matmul(hidden, [(w_down, experts.b_down)], dtype=x.dtype, name="moe_down")
+    return kernels.combine(outputs.values, row_of_pair, weights)
 
 
 @_forward_only(3)
 def grouped_matmul(
     lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: jax.typing.DTypeLike
 ) -> jax.Array:
-    del dtype  # `obstacle` has made sure that it is the operands'.
-    gpu = _gpu()
-    tactic = kernels.choose_tactic(len(lhs), rhs.shape, 1, gpu)
-    table = kernels.table_from_sizes(jnp.diff(starts), len(lhs), tactic.tile_rows)
-    operands = kernels.Operands(lhs, (rhs,), table, group_starts=starts)
-    return kernels.tiled_matmul(operands, tactic=tactic, gpu=gpu, name="moe_grouped_matmul")
+    gpu, sizes = _gpu(), jnp.diff(starts)
+    table = kernels.table_from_sizes(sizes, len(lhs), tactic_for(len(lhs), [rhs], gpu).tile_rows)
+    group_of_row = jnp.arange(len(sizes)).repeat(sizes, total_repeat_length=len(lhs))
+    rows, matmul = rows_for(rhs, lhs, group_of_row), Matmuls(len(lhs), table, gpu)
+    result = matmul(
+        rows, [(rhs, None)], group_starts=starts, dtype=dtype, name="moe_grouped_matmul"
+    )
+    return result.values

@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 
+from moe_jax._quant.format import WeightFormat
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """The mappings' keys are the names that the caller knows, for use in messages."""
 
     experts: int
-    dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Or weight formats.
+    dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of unquantised arrays.
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the matrices.
+    formats: Mapping[str, WeightFormat | None] = dataclasses.field(default_factory=dict)

@@ -12,7 +12,7 @@ from jax import lax
 
 from moe_jax import _checks
 from moe_jax._quant.format import WeightFormat, scheme_of
-from moe_jax._quant.rounding import E4M3
+from moe_jax._quant.rounding import activation_codes
 from moe_jax._quant.schemes import Parts
 
 ARRAY_FIELDS = "codes", "scales", "zero_points", "global_scale", "input_scale"
@@ -24,8 +24,8 @@ class QuantizedArray:
     """A pytree that stands for matrices [..., K, N]. docs/quantization.md gives the layouts.
 
     Attributes:
-      codes: [..., N, packed K].
-      scales: [..., blocks along K, blocks along N].
+      codes: [..., blocks along K, N, one column's codes in a block].
+      scales: [..., groups along K, groups along N].
       zero_points: uint8, shaped like `scales`; for "int4" with zero points.
       global_scale: float32 [...]; for "nvfp4".
       input_scale: float32 [...]; optional for "fp8", in place of a scale per token.
@@ -43,13 +43,12 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *stack, outputs, words = self.codes.shape
-        packing = scheme_of(self.format).packing
-        return *stack, words * (packing.codes_per_word if packing else 1) - self.padding, outputs
+        *stack, blocks, outputs, _ = self.codes.shape
+        return *stack, blocks * scheme_of(self.format).packing.depth - self.padding, outputs
 
     @property
     def ndim(self) -> int:
-        return self.codes.ndim
+        return self.codes.ndim - 1
 
     @property
     def nbytes(self) -> int:
@@ -67,11 +66,6 @@ def format_of(w: Matrix) -> WeightFormat | None:
     return w.format if isinstance(w, QuantizedArray) else None
 
 
-def kind_of(w: Matrix) -> str:
-    """The name of its dtype, or of its format."""
-    return w.format.name if isinstance(w, QuantizedArray) else jnp.dtype(w.dtype).name
-
-
 def common_dtype(x: jax.Array, w: Matrix) -> jnp.dtype:
     """The dtype of `x @ w`. Quantised weights take on that of `x`."""
     return x.dtype if isinstance(w, QuantizedArray) else jnp.result_type(x, w)
@@ -84,8 +78,7 @@ def quantize_matrix(w: jax.Array, weight_format: WeightFormat) -> QuantizedArray
 
 def pack_matrix(parts: Parts, weight_format: WeightFormat) -> QuantizedArray:
     """Lays one matrix's codes and scales out for storage. No value changes."""
-    packing = scheme_of(weight_format).packing
-    packed = packing.pack(parts.codes) if packing else parts.codes.T
+    packed = scheme_of(weight_format).packing.pack(parts.codes)
     result = QuantizedArray(packed, *parts[1:], format=weight_format)
     return dataclasses.replace(result, padding=result.shape[0] - len(parts.codes))
 
@@ -99,7 +92,7 @@ def abstract_matrix(shape: tuple[int, ...], weight_format: WeightFormat) -> Quan
 
 def dequantize_matrix(w: QuantizedArray) -> jax.Array:
     scheme = scheme_of(w.format)
-    codes = scheme.packing.unpack(w.codes) if scheme.packing else w.codes.T
+    codes = scheme.packing.unpack(w.codes)
     parts = Parts(codes[: w.shape[0]], w.scales, w.zero_points, w.global_scale)
     return scheme.decode(parts, scheme.block)
 
@@ -120,7 +113,7 @@ def operands(x: jax.Array, w: Matrix) -> tuple[jax.Array, jax.Array]:
         if w.input_scale is None:
             rounded = round_rows(rows)
         else:
-            rounded = E4M3.round(rows / w.input_scale) * w.input_scale
+            rounded = activation_codes(rows, w.input_scale) * w.input_scale
         x = rounded + (x - rows)  # The gradient passes straight through the rounding.
     return x, dequantize_matrix(w)
 
@@ -136,7 +129,7 @@ def checked_matrix(name: str, value: Any) -> Matrix:
     _checks.instance(f"{name}.format", value.format, WeightFormat)
     if value.ndim < 2 or 0 in value.shape[-2:]:
         raise ValueError(
-            f"{name}.codes must have shape [..., N, packed K], not {value.codes.shape}."
+            f"{name}.codes must have shape [..., blocks, N, words], not {value.codes.shape}."
         )
     model = abstract_matrix(value.shape[-2:], value.format)
     if value.format.name == "fp8" and value.input_scale is not None:

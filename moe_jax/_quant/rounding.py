@@ -61,3 +61,13 @@ def decode_e2m1(codes: jax.Array) -> jax.Array:
 def scale_for(largest: jax.Array, largest_code: float) -> jax.Array:
     """A scale that takes `largest` to `largest_code`, and is never zero."""
     return jnp.maximum(largest / largest_code, jnp.finfo(jnp.float32).tiny)
+
+
+def activation_codes(x: jax.Array, scales: jax.Array) -> jax.Array:
+    """The e4m3 values of `x / scales`, in float32.
+
+    16-bit values often fall exactly between two codes. The quotient's last five bits are rounded
+    off first, so that those stay ties however a device divides.
+    """
+    quotients = lax.reduce_precision(x / scales, 8, _FLOAT32_MANTISSA_BITS - 5)
+    return E4M3.round(quotients)

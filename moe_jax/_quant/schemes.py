@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax._quant.blocks import Block, block_max, spread
-from moe_jax._quant.packing import E2M1_PACKING, INT4_PACKING, INT8_PACKING, Packing
+from moe_jax._quant.packing import E2M1_PACKING, FP8_PACKING, INT4_PACKING, INT8_PACKING, Packing
 from moe_jax._quant.rounding import (
     E2M1,
     E4M3,
     E8M0_BIAS,
+    activation_codes,
     decode_e2m1,
     encode_e2m1,
     power_of_two,
@@ -95,7 +96,7 @@ def _decode_nvfp4(parts: Parts, block: Block) -> jax.Array:
 
 def _round_per_block(x: jax.Array, block: Block) -> jax.Array:
     scales = spread(scale_for(block_max(jnp.abs(x), block), E4M3.largest), block, x.shape)
-    return E4M3.round(x / scales) * scales
+    return activation_codes(x, scales) * scales
 
 
 def _round_mx(x: jax.Array, block: Block) -> jax.Array:
@@ -106,7 +107,7 @@ def _round_mx(x: jax.Array, block: Block) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class Scheme:
     block: Block  # Of inputs and outputs that share a scale.
-    packing: Packing | None  # None: the codes are only transposed.
+    packing: Packing
     encode: Callable[[jax.Array, Block], Parts]
     decode: Callable[[Parts, Block], jax.Array]
     # For formats that quantise activations: float32 rows [T, K] to the values that are multiplied.
@@ -118,10 +119,14 @@ _MXFP4 = Scheme((32, 1), E2M1_PACKING, _encode_mxfp4, _decode_mxfp4)
 
 SCHEMES = {
     "fp8": Scheme(
-        (None, None), None, _encode_fp8, _decode_fp8, lambda x: _round_per_block(x, (1, None))
+        (None, None),
+        FP8_PACKING,
+        _encode_fp8,
+        _decode_fp8,
+        lambda x: _round_per_block(x, (1, None)),
     ),
     "fp8_block": Scheme(
-        (128, 128), None, _encode_fp8, _decode_fp8, lambda x: _round_per_block(x, (1, 128))
+        (128, 128), FP8_PACKING, _encode_fp8, _decode_fp8, lambda x: _round_per_block(x, (1, 128))
     ),
     "int8": Scheme((None, 1), INT8_PACKING, _INT8.encode, _INT8.decode),
     "int4": Scheme((128, 1), INT4_PACKING, INT4.encode, INT4.decode),

@@ -33,18 +33,20 @@ class QuantizedWeight(nnx.Module):
 
     def get_metadata(self) -> dict[str, Any]:
         """The metadata of the matrices, as the constructor took it."""
-        # The codes' axes are the matrices' with the last two swapped, and swapping undoes itself.
-        return metadata_of("codes", self.codes.get_value(), self.codes.get_metadata())
+        metadata = dict(self.codes.get_metadata())
+        if (names := metadata.get("out_sharding")) is not None:
+            metadata["out_sharding"] = names[:-1]
+        return metadata
 
 
 def metadata_of(field: str, array: jax.Array, metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Turns the metadata of matrices [..., K, N] into that of one of their quantised arrays."""
     if (names := metadata.get("out_sharding")) is None:
         return dict(metadata)
-    rank = array.ndim + (2 if field in ("global_scale", "input_scale") else 0)
+    rank = array.ndim + {"codes": -1, "global_scale": 2, "input_scale": 2}.get(field, 0)
     *stack, inputs, outputs = list(names) + [None] * (rank - len(names))
     if field == "codes":
-        own = [outputs, inputs]
+        own = [inputs, outputs, None]
     else:  # A scale that spans a whole axis is needed by every shard of that axis.
         sizes = array.shape[len(stack) :]
         own = [

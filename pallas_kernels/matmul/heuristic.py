@@ -3,7 +3,8 @@
 import math
 
 from pallas_kernels.common import Gpu
-from pallas_kernels.matmul.tactic import CHUNK, ITEM_BYTES, MIN_STAGES, Tactic
+from pallas_kernels.matmul.tactic import CHUNK, MIN_STAGES, Tactic
+from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding
 from pallas_kernels.tiles import busy_expert_rows
 
 # The decode form's tile heights. Taller ones leave too little shared memory for stages.
@@ -14,30 +15,40 @@ _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that 
 _MIN_BAND_TILES = 24
 
 
-def choose_tactic(rows: int, shape: tuple[int, ...], matrices: int, gpu: Gpu) -> Tactic:
+def choose_tactic(
+    rows: int, shape: tuple[int, ...], matrices: int, gpu: Gpu, coding: Coding = DENSE
+) -> Tactic:
     """For `rows` rows in all, and `matrices` weight arrays of `shape` [E, K, N].
 
-    `tile_rows` depends only on `rows` and E, so that a layer's matmuls can share one sort.
+    `tile_rows` depends only on `rows`, E and the coding, so a layer's matmuls can share one sort.
     """
-    experts, depth, columns = shape
+    experts, inputs, columns = shape
     # While one tile can hold a busy expert's rows, its weights are read once, and reading them
     # takes most of the time.
     busy_rows = busy_expert_rows(rows, experts)
-    swap = busy_rows <= _DECODE_ROWS[-1]
-    tile_rows = next((height for height in _DECODE_ROWS if busy_rows <= height), _LARGE_ROWS)
+    heights = (CHUNK,) if coding.kind == "fp8" else _DECODE_ROWS
+    tile_rows = next((height for height in heights if busy_rows <= height), _LARGE_ROWS)
 
     # Wide tiles read the rows less often, which matters once they are tall. Narrow ones keep
     # every SM busy when the work is small.
+    widest, narrowest = _WIDEST // matrices, CHUNK
+    if coding.is_packed:  # Decoding takes two consumers to keep up with memory.
+        swap, narrowest, depth = True, 2 * CHUNK, 2 * CHUNK if tile_rows <= 64 else CHUNK
+    elif coding.kind == "fp8":  # The epilogue needs whole blocks to find their scales.
+        swap, narrowest, depth = False, FP8_BLOCK if coding.group else CHUNK, FP8_BLOCK
+    else:
+        swap, depth = busy_rows <= _DECODE_ROWS[-1], CHUNK
+        widest //= 1 if tile_rows > 96 else 2
     active_experts = experts * (1 - (1 - 1 / experts) ** rows)
-    row_tiles = max(active_experts, rows / tile_rows)
-    tile_columns = (_WIDEST if tile_rows > 96 else _WIDEST // 2) // matrices
-    while tile_columns > CHUNK and (
+    row_tiles, tile_columns = max(active_experts, rows / tile_rows), widest
+    while tile_columns > narrowest and (
         tile_columns >= 2 * columns
         or row_tiles * math.ceil(columns / tile_columns) < 0.75 * gpu.sms
     ):
         tile_columns //= 2
 
-    consumers = 1 if swap and tile_columns == CHUNK else 2
-    band_tiles = max(_MIN_BAND_TILES, gpu.l2_bytes // 2 // (tile_rows * depth * ITEM_BYTES))
-    tactic = Tactic(tile_rows, tile_columns, MIN_STAGES, consumers, swap, band_tiles)
-    return tactic.with_most_stages(matrices, gpu.smem_bytes)
+    consumers = min(2, (tile_columns if swap else tile_rows) // CHUNK)
+    row_tile_bytes = tile_rows * inputs * coding.row_item_bytes
+    band_tiles = max(_MIN_BAND_TILES, gpu.l2_bytes // 2 // row_tile_bytes)
+    tactic = Tactic(tile_rows, tile_columns, MIN_STAGES, consumers, swap, band_tiles, depth)
+    return tactic.with_most_stages(matrices, gpu.smem_bytes, coding)

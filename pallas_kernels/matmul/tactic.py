@@ -2,8 +2,12 @@
 
 import dataclasses
 
+import jax
+
+from pallas_kernels.matmul.weights import DENSE, Coding
+
 # 64 is wgmma's height, and 64 16-bit values are the 128 bytes that one swizzled row holds. It is
-# the depth of a pipeline step, and the width of the chunks that results are stored in.
+# the least depth of a pipeline step, and the width of the chunks that results are stored in.
 CHUNK = 64
 ITEM_BYTES = 2
 MIN_STAGES, MAX_STAGES = 3, 32
@@ -23,6 +27,7 @@ class Tactic:
         the weights wgmma's tall operand and gives each consumer a share of the columns, so a
         tile can be any multiple of 16 rows: the decode form, for few rows per expert.
       band_tiles: Row tiles of an expert that sweep over its columns together, sharing L2.
+      depth: Inputs that a step covers: 64 for dense weights, 128 for fp8, else a multiple of 64.
     """
 
     tile_rows: int
@@ -31,6 +36,7 @@ class Tactic:
     consumers: int
     swap: bool
     band_tiles: int = 24
+    depth: int = CHUNK
 
     def __post_init__(self) -> None:
         if self.swap:
@@ -60,10 +66,17 @@ class Tactic:
         """
         return 2 if not self.swap and self.tile_columns % (2 * CHUNK) == 0 else 1
 
-    def stage_bytes(self, matrices: int) -> int:
-        return (self.tile_rows + matrices * self.tile_columns) * CHUNK * ITEM_BYTES
-
-    def with_most_stages(self, matrices: int, smem_bytes: int) -> "Tactic":
+    def with_most_stages(self, matrices: int, smem_bytes: int, coding: Coding = DENSE) -> "Tactic":
         staging = self.consumers * self.staging_buffers * self.consumer_rows * CHUNK * ITEM_BYTES
-        stages = (smem_bytes - staging - _BARRIER_BYTES) // self.stage_bytes(matrices)
+        stage = self.tile_rows * self.depth * coding.row_item_bytes
+        stage += matrices * self.tile_columns * coding.column_bytes(self.depth)
+        stages = (smem_bytes - staging - _BARRIER_BYTES) // stage
         return dataclasses.replace(self, stages=min(stages, MAX_STAGES))
+
+
+def chunks_of(arrays: list[jax.Array], axis: int) -> list[jax.Array]:
+    return [
+        array[:, start : start + CHUNK] if axis else array[start : start + CHUNK]
+        for array in arrays
+        for start in range(0, array.shape[axis], CHUNK)
+    ]

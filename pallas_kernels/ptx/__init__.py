@@ -6,13 +6,21 @@ in a few lines of JAX, what the PTX does.
 
 from pallas_kernels.ptx.counting import claim, count
 from pallas_kernels.ptx.indexing import put, take
+from pallas_kernels.ptx.pairs import (
+    load_words,
+    mask_and_flip,
+    multiply_add_pairs,
+    multiply_pairs,
+    pairs_to_float16,
+    subtract_pairs,
+)
 from pallas_kernels.ptx.row_copy import (
     THREADS_PER_ROW,
     copy_rows,
     fence_copied_rows,
     wait_copied_rows,
 )
-from pallas_kernels.ptx.wgmma import finish_wgmma, wgmma, zero_accumulator
+from pallas_kernels.ptx.wgmma import finish_wgmma, wgmma, wgmma_from_registers, zero_accumulator
 
 __all__ = [
     "THREADS_PER_ROW",
@@ -21,9 +29,16 @@ __all__ = [
     "count",
     "fence_copied_rows",
     "finish_wgmma",
+    "load_words",
+    "mask_and_flip",
+    "multiply_add_pairs",
+    "multiply_pairs",
+    "pairs_to_float16",
     "put",
+    "subtract_pairs",
     "take",
     "wait_copied_rows",
     "wgmma",
+    "wgmma_from_registers",
     "zero_accumulator",
 ]

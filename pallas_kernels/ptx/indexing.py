@@ -117,7 +117,7 @@ def _load(vector: ir.Type, address: Value, in_bounds: Value) -> Value:
 def _store(register: Value, address: Value, in_bounds: Value) -> None:
     words_type, access = _words(register.type)
     (count,) = words_type.shape
-    packed = llvm.bitcast(words_type, register)
+    packed = mgpu.utils.bitcast(register, words_type)
     words = [llvm.extractelement(packed, builder.constant(i)) for i in range(count)]
     sources = ", ".join(f"${i + 1}" for i in range(count))
     instruction = f"st.global.{access} [$0], {{{sources}}};"

@@ -5,36 +5,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_kernels.common import ROW_TILING, WARPGROUP, Ref, strided
+from pallas_kernels.common import SWIZZLE_BYTES, WARPGROUP, Ref, row_tiling, strided
 from pallas_kernels.compat import READ_ONLY_REF
 from pallas_kernels.ptx import builder
 from pallas_kernels.ptx.builder import Value, constant
 
-_ROW_BYTES = 128
 _PIECE_BYTES = 16
-THREADS_PER_ROW = _ROW_BYTES // _PIECE_BYTES
+THREADS_PER_ROW = SWIZZLE_BYTES // _PIECE_BYTES
 
 
 def _plain_copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
-    columns = src_gmem[:, pl.ds(column, dst_smem.shape[1])]
-    picked = columns.at[rows[::THREADS_PER_ROW]]
+    parts, _, width = dst_smem.shape
+    columns = column + jnp.arange(parts * width).reshape(parts, 1, width)
+    picked = src_gmem[...].at[rows[::THREADS_PER_ROW, None], columns]
     dst_smem[...] = picked.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 @builder.with_twin(_plain_copy_rows)
 def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
-    """Starts copying 128 bytes of each of `src_gmem[rows]`, from `column` on, as one group.
+    """Starts copying `src_gmem[rows]`, from `column` on, as one group.
 
-    `rows` holds each index `THREADS_PER_ROW` times over. A row that is out of bounds is filled
-    with zeros and reads nothing. `dst_smem` has `ROW_TILING`.
+    `dst_smem` is [parts, rows, 128 bytes] with `row_tiling`, and `column` a multiple of all the
+    parts' width. `rows` holds each index `THREADS_PER_ROW` times over. A row or a part that is out
+    of bounds is filled with zeros and reads nothing.
     """
-    item_bytes = jnp.dtype(src_gmem.dtype).itemsize
-    types = READ_ONLY_REF, strided(rows.size), plgpu.Layout.WG_SPLAT(()), plgpu.RefType(ROW_TILING)
+    (parts, height, width), item_bytes = dst_smem.shape, jnp.dtype(src_gmem.dtype).itemsize
+    dst_type = plgpu.RefType(row_tiling(src_gmem.dtype))
+    types = READ_ONLY_REF, strided(rows.size), plgpu.Layout.WG_SPLAT(()), dst_type
 
     @plgpu.inline_mgpu(arg_types=types)
     def start(_: Any, src: Value, rows: Any, column: Any, dst: Value) -> None:
@@ -49,13 +50,20 @@ def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) 
         for i, row in enumerate(builder.leading_elements(rows)):
             # All but `column_bytes` stays the same along a row, so it leaves the caller's loop.
             source, in_bounds = builder.locate(src, [row, piece_column])
-            mgpu.utils.inline_ptx(
-                "{ .reg .pred zero_fill; not.pred zero_fill, $2; "
-                "cp.async.cg.shared.global [$0], [$1], 16, zero_fill; }",
-                arith.addi(target, constant(i * WARPGROUP * _PIECE_BYTES)),
-                arith.addi(source, arith.extui(builder.int_type(64), column_bytes)),
-                in_bounds,
-            )
+            source = arith.addi(source, arith.extui(builder.int_type(64), column_bytes))
+            for part in range(parts):
+                if part and src_gmem.shape[1] % (parts * width):
+                    end = constant(src_gmem.shape[1] - part * width)
+                    is_inside = arith.cmpi(arith.CmpIPredicate.slt, column.registers.item(), end)
+                    in_bounds = arith.andi(in_bounds, is_inside)
+                skipped = part * height * SWIZZLE_BYTES + i * WARPGROUP * _PIECE_BYTES
+                mgpu.utils.inline_ptx(
+                    "{ .reg .pred zero_fill; not.pred zero_fill, $2; "
+                    "cp.async.cg.shared.global [$0], [$1], 16, zero_fill; }",
+                    arith.addi(target, constant(skipped)),
+                    arith.addi(source, constant(part * SWIZZLE_BYTES, 64)),
+                    in_bounds,
+                )
         mgpu.utils.inline_ptx("cp.async.commit_group;")
 
     start(src_gmem, rows, lax.convert_element_type(column, jnp.int32), dst_smem)

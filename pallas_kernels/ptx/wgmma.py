@@ -1,4 +1,4 @@
-"""wgmma on weights whose shared memory has square tiling.
+"""wgmma on weights in registers, or in shared memory with square tiling.
 
 One wgmma should span the gate's and the up matrix's columns, so they must share a buffer, and TMA
 can only fill half of a buffer if that half is contiguous. 64 × 64 tiling makes it so. The hardware
@@ -9,12 +9,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.common import ROW_TILING, SQUARE_TILING, Ref
 from pallas_kernels.ptx import builder
 from pallas_kernels.ptx.builder import Value
+from pallas_kernels.ptx.pairs import unpack_pairs
 
 
 def _like(shape: tuple[int, ...]) -> plgpu.ShapeDtypeStruct:
@@ -49,12 +53,48 @@ def wgmma(total: jax.Array, x_smem: Ref, weights_smem: Ref, *, swap: bool) -> ja
         operands = [x, weights]
         if swap:
             operands = [mgpu.memref_transpose(tiled, (1, 0, 3, 2)) for tiled in (weights, x)]
-        accumulator = mgpu.WGMMAAccumulator.from_registers(total, sync=False)
-        accumulator = mgpu.wgmma(accumulator, *operands)
-        mgpu.utils.inline_ptx("wgmma.commit_group.sync.aligned;", convergent=True)
-        return accumulator.value
+        return _start_group(total, *operands)
 
     return start(total, x_smem, weights_smem)
+
+
+def _plain_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
+    pairs = unpack_pairs(jnp.stack(slots, axis=1), x_smem.dtype)
+    weights = pairs.reshape(64, len(slots), 4, 2, 2).swapaxes(2, 3).reshape(64, -1)
+    product = jnp.dot(weights, x_smem[...].astype(jnp.float32).T)
+    plgpu.commit_smem()
+    return total + product
+
+
+@builder.with_twin(_plain_from_registers)
+def wgmma_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
+    """Like `wgmma` with `swap`, for 64 × 64 weights in four uint32 arrays [64 columns, 8 words].
+
+    Word 2t + h of slot j holds the pair of weights from input 16j + 8h + 2t, which is how wgmma
+    shares its tall operand among threads.
+    """
+    types = plgpu.Layout.WGMMA, [plgpu.Layout.WGMMA] * len(slots), plgpu.RefType(ROW_TILING)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=_like(total.shape))
+    def start(_: Any, total: mgpu.FragmentedArray, slots: list[Any], x: Value) -> Any:
+        pair = ir.VectorType.get((2,), x.type.element_type)
+        registers = [
+            llvm.bitcast(pair, llvm.extractelement(words, builder.constant(half)))
+            for slot in slots
+            for half in range(2)
+            for words in slot.registers.flat
+        ]
+        grid = np.array(registers, object).reshape(mgpu.WGMMA_LAYOUT.registers_shape((64, 64)))
+        weights = mgpu.FragmentedArray(_registers=grid, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+        return _start_group(total, weights, mgpu.memref_transpose(x, (1, 0, 3, 2)))
+
+    return start(total, slots, x_smem)
+
+
+def _start_group(total: mgpu.FragmentedArray, tall: Any, narrow: Value) -> mgpu.FragmentedArray:
+    accumulator = mgpu.wgmma(mgpu.WGMMAAccumulator.from_registers(total, sync=False), tall, narrow)
+    mgpu.utils.inline_ptx("wgmma.commit_group.sync.aligned;", convergent=True)
+    return accumulator.value
 
 
 @builder.with_twin(lambda totals: totals)

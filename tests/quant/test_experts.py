@@ -13,7 +13,7 @@ import moe_jax
 from moe_jax import WeightFormat, dequantize, quantize
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import every_format
-from tests.support.targets import assume_h100, on
+from tests.support.targets import assume_h100, on, with_reference
 
 ROUNDS_ACTIVATIONS = "fp8", "fp8_block", "mxfp4_fp8"
 
@@ -29,16 +29,16 @@ def rounded_rows(name, x):
     width = {"fp8": x.shape[1], "fp8_block": 128, "mxfp4_fp8": 32}[name]
     blocks = []
     for block in np.split(x, range(width, x.shape[1], width), axis=1):
-        largest = np.abs(block).max(1, keepdims=True)
+        largest = np.abs(block).max(1, keepdims=True).astype(np.float64)
         scale = 2 ** (np.floor(np.log2(largest)) - 8) if name == "mxfp4_fp8" else largest / 448
-        blocks.append(e4m3(block / scale) * scale)
+        blocks.append(e4m3(np.float32(block / scale)) * np.float32(scale))
     return np.concatenate(blocks, axis=1)
 
 
 @on("reference", "xla")
 @every_format
 def test_grouped_matmul_multiplies_the_documented_values(backend, weight_format):
-    lhs, sizes = np.asarray(normal(0, (20, 200), jnp.float32)), jnp.array([7, 0, 11])
+    lhs, sizes = np.asarray(normal(0, (20, 200)), np.float32), jnp.array([7, 0, 11])
     rhs = quantize(normal(1, (3, 200, 136)), weight_format)
     expected = jax.lax.ragged_dot(rounded_rows(weight_format.name, lhs), dequantize(rhs), sizes)
     assert_close(moe_jax.grouped_matmul(lhs, rhs, sizes, backend=backend), expected)
@@ -67,7 +67,7 @@ def test_matches_the_reference_on_the_same_operands(backend, weight_format):
         assert_close(y, expected, 1e-2 if weight_format.name in ROUNDS_ACTIVATIONS else 5e-3)
 
 
-@on("reference", "xla")
+@with_reference
 @pytest.mark.parametrize("name", ROUNDS_ACTIVATIONS)
 def test_a_row_of_zeros_gives_zeros_and_nan_stays_in_its_row(backend, name):
     x = normal(0, (4, 64)).at[1].set(0).at[2, 3].set(jnp.nan)
@@ -105,10 +105,11 @@ def test_xla_expands_one_expert_at_a_time(name):
     assert scratch(64) < 1.5 * scratch(4)
 
 
-def test_the_kernels_refuse_quantised_weights_by_name():
-    operands = normal(0, (2, 64)), *random_routes(2, 2, 1), quantize(random_experts(2), "nvfp4")
-    with assume_h100(), pytest.raises(ValueError, match="w_up is nvfp4"):
-        moe_jax.apply_experts(*operands, backend="hopper")
+def test_the_kernels_refuse_mixed_formats_by_name():
+    plain = random_experts(2)
+    mixed = dataclasses.replace(quantize(plain, "nvfp4"), w_down=plain.w_down)
+    with assume_h100(), pytest.raises(ValueError, match=r"w_up has .*nvfp4.* w_down has none"):
+        moe_jax.apply_experts(normal(0, (2, 64)), *random_routes(2, 2, 1), mixed, backend="hopper")
 
 
 def spoiled(**changes):

@@ -107,7 +107,7 @@ def test_nvfp4(w):
 
 
 def test_a_block_scale_is_not_rounded_to_a_power_of_two():
-    codes = jnp.ones((128, 128), jnp.float8_e4m3fn)
+    codes = jnp.ones((1, 128, 128), jnp.float8_e4m3fn)
     small = QuantizedArray(codes, jnp.full((1, 1), 0.3), format=WeightFormat("fp8_block"))
     np.testing.assert_array_equal(dequantize(small), np.float32(0.3))
 
@@ -143,34 +143,31 @@ def test_bits_per_weight(name, bits):
     assert 8 * small.nbytes / (4 * 2**20) == pytest.approx(bits, abs=1e-3)
 
 
-def column(name, words, scale):
-    """Dequantises one column whose words are written out by hand."""
-    codes = np.array([words], np.uint32)
-    return np.ravel(
-        dequantize(QuantizedArray(codes, np.array([[scale]]), format=WeightFormat(name)))
-    )
+def column(name, words, scales):
+    """Dequantises one column of one block, whose codes are written out by hand."""
+    codes, scales = np.array([[words]], np.uint32), np.reshape(scales, (-1, 1))
+    return np.ravel(dequantize(QuantizedArray(codes, scales, format=WeightFormat(name))))
 
 
 def test_the_integer_layouts_are_as_documented():
-    int8 = column("int8", [0x80808080, 0x84828381, 0x80808080, 0x80808080], np.float32(1))
-    assert {k: v for k, v in enumerate(int8) if v} == {2: 1, 3: 2, 10: 3, 11: 4}
-    int4 = column("int4", [0x88888888, 0x88888888, 0x88888888, 0x0FDB7ECA], np.float32(1))
-    expected = {6: 2, 14: 4, 22: 6, 30: -1, 7: 3, 15: 5, 23: 7, 31: -8}
+    int8 = column("int8", [*[0x80808080] * 3, 0x84828381, *[0x80808080] * 4], np.float32(1))
+    assert {k: v for k, v in enumerate(int8) if v} == {10: 1, 11: 2, 26: 3, 27: 4}
+    int4 = column("int4", [*[0x88888888] * 6, 0x0FDB7ECA, 0x88888888], np.float32(1))
+    expected = {6: 2, 22: 4, 38: 6, 54: -1, 7: 3, 23: 5, 39: 7, 55: -8}
     assert {k: v for k, v in enumerate(int4) if v} == expected
 
 
 def test_fp4_words_are_a_few_shifts_from_bfloat16():
-    words = np.random.default_rng(0).integers(0, 2**32, 4, np.uint32)
-    halves = words.view(np.uint16)
+    words = np.random.default_rng(0).integers(0, 2**32, 8, np.uint32)
+    halves = words[[0, 2, 4, 6, 1, 3, 5, 7]].view(np.uint16)
     slots = [
         *((halves << shift) & 0x81C0 for shift in (0, 3, 6)),
         (halves << 1) & 0x8000 | (halves >> 5) & 0x0100 | (halves >> 4) & 0x00C0,
     ]
     values = np.concatenate(slots).view(ml_dtypes.bfloat16).astype(np.float64) * 2.0**126
-    np.testing.assert_array_equal(column("mxfp4", words, np.uint8(127)), values)
+    np.testing.assert_array_equal(column("mxfp4", words, np.uint8([127, 127])), values)
 
 
-@every_format
 def test_quantising_needs_scratch_for_one_expert_only(weight_format):
     def scratch(experts):
         w = jax.ShapeDtypeStruct((experts, 256, 256), jnp.bfloat16)

@@ -1,0 +1,89 @@
+"""Grouped matmuls on the kernels, with weights in any format."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels as kernels
+from moe_jax._quant.array import Matrix, QuantizedArray
+from moe_jax._quant.format import scheme_of
+from moe_jax._quant.rounding import activation_codes
+
+# For each format: its kind of codes, and how it rounds activations.
+_FORMATS: dict[str, tuple[Any, kernels.Rounding | None]] = {
+    "fp8": ("fp8", "row"),
+    "fp8_block": ("fp8", "block"),
+    "int8": ("int8", None),
+    "int4": ("int4", None),
+    "mxfp4": ("mxfp4", None),
+    "nvfp4": ("nvfp4", None),
+    "mxfp4_fp8": ("mxfp4", "mx"),
+}
+
+
+def coding_of(w: Matrix) -> kernels.Coding:
+    if not isinstance(w, QuantizedArray):
+        return kernels.DENSE
+    return kernels.Coding(_FORMATS[w.format.name][0], scheme_of(w.format).block[0])
+
+
+def rounding_of(w: Matrix) -> kernels.Rounding | None:
+    return _FORMATS[w.format.name][1] if isinstance(w, QuantizedArray) else None
+
+
+def has_static_scale(w: Matrix) -> bool:
+    return isinstance(w, QuantizedArray) and w.input_scale is not None
+
+
+def as_operand(w: Matrix) -> Any:
+    if not isinstance(w, QuantizedArray):
+        return w
+    return kernels.Quantized(w.codes, w.scales, w.zero_points, w.global_scale, coding_of(w))
+
+
+def rows_for(
+    w: Matrix, x: jax.Array, expert_of_row: jax.Array | None = None, only: jax.Array | None = None
+) -> kernels.Rows:
+    """`x` as `w` multiplies it. A static scale needs `expert_of_row`; `only` lists live rows."""
+    if isinstance(w, QuantizedArray) and w.input_scale is not None:
+        scales = w.input_scale[expert_of_row][:, None]
+        padding = (0, 0), (0, -x.shape[1] % kernels.FP8_BLOCK)
+        codes = activation_codes(jnp.pad(x, padding).astype(jnp.float32), scales)
+        return kernels.Rows(codes.astype(w.codes.dtype), scales)
+    rule = rounding_of(w)
+    return kernels.Rows(x) if rule is None else kernels.quantize_rows(x, rule, only)
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmuls:
+    """Multiplies `count` rows, which are cut into the tiles of `table`."""
+
+    count: int
+    table: kernels.TileTable
+    gpu: kernels.Gpu
+
+    def __call__(
+        self,
+        rows: kernels.Rows,
+        projections: Sequence[tuple[Matrix, jax.Array | None]],
+        row_scales: jax.Array | None = None,
+        gather: jax.Array | None = None,
+        group_starts: jax.Array | None = None,
+        **options: Any,
+    ) -> kernels.Rows:
+        """The arrays are as in `kernels.Operands`, and `options` as in `kernels.tiled_matmul`."""
+        matrices, biases = zip(*projections, strict=True)
+        weights = tuple(map(as_operand, matrices))
+        operands = kernels.Operands(
+            rows.values, weights, self.table, biases, row_scales, gather, group_starts, rows.scales
+        )
+        tactic = tactic_for(self.count, matrices, self.gpu)
+        return kernels.tiled_matmul(operands, tactic=tactic, gpu=self.gpu, **options)
+
+
+def tactic_for(count: int, matrices: Sequence[Matrix], gpu: kernels.Gpu) -> kernels.Tactic:
+    first = matrices[0]
+    return kernels.choose_tactic(count, first.shape, len(matrices), gpu, coding_of(first))

@@ -1,0 +1,93 @@
+"""fp8 weights and rows, on the fp8 tensor cores.
+
+Each step of 128 inputs starts a fresh sum, which is then scaled and added to the total in float32.
+That applies the block scales, and keeps the tensor cores' short accumulator from losing bits.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import ptx
+from pallas_kernels.common import PER_ROW, Ref, along, full, row_tiling
+from pallas_kernels.matmul.loops.base import MainLoop
+from pallas_kernels.matmul.operands import Operands
+from pallas_kernels.matmul.pipeline import Pipeline
+from pallas_kernels.matmul.schedule import Tile
+from pallas_kernels.matmul.tactic import CHUNK, Tactic, chunks_of
+from pallas_kernels.matmul.weights import FP8_BLOCK
+
+
+class Fp8Loop(MainLoop):
+    @staticmethod
+    def scratch(operands: Operands, tactic: Tactic) -> Any:
+        assert tactic.depth == FP8_BLOCK
+        assert not tactic.swap
+        shape = tactic.stages, len(operands.weights), tactic.tile_columns, FP8_BLOCK
+        return plgpu.SMEM(shape, operands.x.dtype, transforms=row_tiling(operands.x.dtype))
+
+    def copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[tuple[Ref, Ref]]:
+        block = lax.div(depth, jnp.int32(FP8_BLOCK))
+        columns = pl.ds(tile.column, self.tactic.tile_columns)
+        for i, weights in enumerate(self.operands.weights):
+            yield weights.codes.at[tile.expert, block, columns], self.weights_smem.at[stage, i]
+
+    def multiply(
+        self, pipeline: Pipeline, first_step: jax.Array, tile: Tile, consumer: jax.Array
+    ) -> list[jax.Array]:
+        operands, tile_columns = self.operands, self.tactic.tile_columns
+        width = min(FP8_BLOCK, tile_columns)
+        spans = [
+            (i, c) for i in range(len(operands.weights)) for c in range(0, tile_columns, width)
+        ]
+        offsets = consumer * CHUNK + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
+        rows = operands.source_rows(tile, offsets, PER_ROW)
+
+        def scales_of(block: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+            """Of the rows, and of each span. An axis with a single scale repeats it."""
+            x_scales_gmem = operands.x_scales
+            assert x_scales_gmem is not None
+            of_rows = ptx.take(x_scales_gmem, rows, _clamp(block, x_scales_gmem, 1), layout=PER_ROW)
+            of_spans = []
+            for i, column in spans:
+                gmem = operands.weights[i].scales
+                across = lax.div(tile.column + column, jnp.int32(FP8_BLOCK))
+                of_spans.append(gmem[tile.expert, _clamp(block, gmem, 1), _clamp(across, gmem, 2)])
+            return of_rows, of_spans
+
+        def accumulate(block: jax.Array, carry: Any) -> Any:
+            totals, (row_scales, span_scales) = carry
+            factors = [row_scales * scale for scale in span_scales]
+            stage = pipeline.acquire(first_step + block)
+            # A step early to hide the loads, but after `acquire`, whose fence would wait for them.
+            next_scales = scales_of(block + 1)
+            x_smem = pipeline.x_smem.at[stage, 0, pl.ds(consumer * CHUNK, CHUNK)]
+            for j, (i, column) in enumerate(spans):
+                product = _product(x_smem, self.weights_smem.at[stage, i, pl.ds(column, width)])
+                if j == len(spans) - 1:
+                    pipeline.release(first_step + block)
+                totals[j] += product * along(factors[j], product.shape, 0)
+                # Finish with `product` before the next one starts, or both need registers.
+                totals[j] = lax.optimization_barrier(totals[j])
+            return totals, next_scales
+
+        zeros = [full((CHUNK, width), jnp.float32(0), plgpu.Layout.WGMMA) for _ in spans]
+        totals, _ = lax.fori_loop(0, pipeline.steps, accumulate, (zeros, scales_of(jnp.int32(0))))
+        return chunks_of(totals, axis=1)
+
+
+def _clamp(index: jax.Array, ref: Ref, axis: int) -> jax.Array:
+    return jnp.minimum(index, ref.shape[axis] - 1)
+
+
+def _product(x_smem: Ref, weights_smem: Ref) -> jax.Array:
+    def run(accumulator: Ref) -> jax.Array:
+        plgpu.wgmma(accumulator, x_smem, weights_smem.transpose((1, 0)))
+        return accumulator[...]
+
+    return pl.run_scoped(run, plgpu.ACC((CHUNK, weights_smem.shape[0]), jnp.float32))

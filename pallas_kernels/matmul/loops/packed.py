@@ -1,0 +1,127 @@
+"""8-bit and 4-bit codes, decoded in registers into wgmma's tall operand."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import ptx
+from pallas_kernels.common import PER_ROW, Ref, along
+from pallas_kernels.matmul import decode
+from pallas_kernels.matmul.loops.base import MainLoop
+from pallas_kernels.matmul.operands import Operands
+from pallas_kernels.matmul.pipeline import Pipeline
+from pallas_kernels.matmul.schedule import Tile
+from pallas_kernels.matmul.tactic import CHUNK, Tactic
+from pallas_kernels.matmul.weights import WORDS, Quantized
+
+# TMA is slow on short runs, so it sees the words of this many columns as one, the longest it takes.
+_RUN_COLUMNS = 32
+_RUN_WORDS = _RUN_COLUMNS * WORDS
+
+
+def _per_group(weights: Quantized) -> dict[str, Ref]:
+    """The arrays that decoding needs. A scale for a whole column can wait for the sum."""
+    arrays = {"zero_points": weights.zero_points, "scales": weights.coding.group and weights.scales}
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedLoop(MainLoop):
+    @staticmethod
+    def prepare(operands: Operands) -> Operands:
+        def in_runs(w: Quantized) -> Quantized:
+            return dataclasses.replace(w, codes=w.codes.reshape(*w.codes.shape[:2], -1, _RUN_WORDS))
+
+        return operands._replace(weights=tuple(map(in_runs, operands.weights)))
+
+    @staticmethod
+    def scratch(operands: Operands, tactic: Tactic) -> Any:
+        assert tactic.swap
+        coding, each = operands.coding, (tactic.stages, len(operands.weights))
+        blocks, groups = tactic.depth // decode.block_depth(coding), coding.groups_in(tactic.depth)
+        runs = tactic.tile_columns // _RUN_COLUMNS
+        return {"codes": plgpu.SMEM((*each, blocks, runs, _RUN_WORDS), jnp.uint32)} | {
+            name: plgpu.SMEM((*each, groups, tactic.tile_columns), array.dtype)
+            for name, array in _per_group(operands.weights[0]).items()
+        }
+
+    def copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[tuple[Ref, Ref]]:
+        def copy(name: str, source: Ref, inputs: int | None, columns: int) -> tuple[Ref, Ref]:
+            """An entry of `source` covers this many inputs, and this many columns."""
+            target = self.weights_smem[name].at[stage, i]
+            down = pl.ds(lax.div(depth, jnp.int32(inputs)) if inputs else 0, target.shape[0])
+            across = pl.ds(lax.div(tile.column, jnp.int32(columns)), target.shape[1])
+            return source.at[tile.expert, down, across], target
+
+        for i, weights in enumerate(self.operands.weights):  # noqa: B007
+            yield copy("codes", weights.codes, decode.block_depth(weights.coding), _RUN_COLUMNS)
+            for name, array in _per_group(weights).items():
+                yield copy(name, array, weights.coding.group, 1)
+
+    def multiply(
+        self, pipeline: Pipeline, first_step: jax.Array, tile: Tile, consumer: jax.Array
+    ) -> list[jax.Array]:
+        tactic, width = self.tactic, self.tactic.consumer_columns
+        chunks = [
+            (i, consumer * width + column)
+            for i in range(len(self.operands.weights))
+            for column in range(0, width, CHUNK)
+        ]
+
+        def accumulate(step_in_tile: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            stage = pipeline.acquire(first_step + step_in_tile)
+            streams = [self._decode(stage, *chunk) for chunk in chunks]
+            for part in range(tactic.depth // CHUNK):
+                for j, stream in enumerate(streams):
+                    x_smem = pipeline.x_smem.at[stage, part]
+                    totals[j] = ptx.wgmma_from_registers(totals[j], next(stream), x_smem)
+                    plgpu.wgmma_wait(1)  # Frees the registers of the operand before this one.
+            totals = ptx.finish_wgmma(totals)
+            pipeline.release(first_step + step_in_tile)
+            return totals
+
+        factors = [self._factor(tile, *chunk) for chunk in chunks]
+        zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
+        totals = lax.fori_loop(0, pipeline.steps, accumulate, zeros)
+        return [
+            total * (along(factor, total.shape, 0) if jnp.ndim(factor) else factor)
+            for total, factor in zip(totals, factors, strict=True)
+        ]
+
+    def _decode(self, stage: jax.Array, i: int, column: jax.Array) -> Iterator[list[jax.Array]]:
+        """Reads 64 columns of matrix i from a stage, and yields their weights, 64 inputs a time."""
+        smem = {name: buffer.at[stage, i] for name, buffer in self.weights_smem.items()}
+        runs = pl.ds(lax.div(column, jnp.int32(_RUN_COLUMNS)), CHUNK // _RUN_COLUMNS)
+
+        def words_of(block: int) -> jax.Array:
+            return ptx.load_words(smem["codes"].at[block, runs], (CHUNK, WORDS))
+
+        def group_of(group: int) -> dict[str, jax.Array]:
+            at = group, pl.ds(column, CHUNK)
+            return {
+                name: plgpu.load(buffer.at[at], layout=PER_ROW, optimized=False)
+                for name, buffer in smem.items()
+                if name != "codes"
+            }
+
+        coding, dtype = self.operands.coding, self.operands.x.dtype
+        return decode.operands(coding, self.tactic.depth, dtype, words_of, group_of)
+
+    def _factor(self, tile: Tile, i: int, column: jax.Array) -> jax.Array | float:
+        """What decoding left out of 64 columns of matrix i: a number, or one for each."""
+        weights = self.operands.weights[i]
+        factor = decode.shortfall(weights.coding, self.operands.x.dtype)
+        if weights.global_scale is not None:
+            return weights.global_scale[tile.expert] * factor
+        if weights.coding.group is None:
+            # A chunk past the edge is never stored; it must only not read out of bounds.
+            first = jnp.minimum(tile.column + column, weights.scales.shape[2] - CHUNK)
+            scales_gmem = weights.scales.at[tile.expert, 0, pl.ds(first, CHUNK)]
+            return plgpu.load(scales_gmem, layout=PER_ROW, optimized=False)
+        return factor

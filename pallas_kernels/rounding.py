@@ -1,0 +1,82 @@
+"""Rounding activations to fp8, inside a kernel. docs/quantization.md gives the rules."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common import Layout, along
+
+# e4m3 with a float32 scale per "row" or per "block" of 128, or with a power of two per 32: "mx".
+type Rounding = Literal["row", "block", "mx"]
+
+E4M3 = jnp.dtype(jnp.float8_e4m3fn)
+MX_BLOCK = 32
+_LARGEST = 448.0
+
+
+class Rows(NamedTuple):
+    """Rows as a matmul takes them.
+
+    fp8 codes have scales, and zeros that fill their last block of 128. With "mx" rounding the
+    values themselves are exact in bfloat16, so they need no scales.
+    """
+
+    values: jax.Array
+    scales: jax.Array | None = None  # float32 [rows, 1] or [rows, blocks]
+
+
+def largest_in_rows(pieces: Sequence[jax.Array]) -> jax.Array:
+    """The largest magnitude in each row of float32 arrays that lie side by side."""
+    return functools.reduce(jnp.maximum, map(jnp.abs, pieces)).max(1)
+
+
+def fp8_scales(largest: jax.Array) -> jax.Array:
+    return jnp.maximum(largest * (1 / _LARGEST), float(jnp.finfo(jnp.float32).tiny))
+
+
+def fp8_codes(values: jax.Array, scales: jax.Array, layout: Layout) -> jax.Array:
+    quotients = _bits(values * along(1 / scales, values.shape, 0, layout))
+    # 16-bit values often fall exactly between two codes. Dropping the quotient's last five bits
+    # keeps its rounding errors from breaking those ties.
+    return _float((quotients + 16) & -32).astype(E4M3)
+
+
+def round_mx(values: jax.Array, layout: Layout) -> jax.Array:
+    """Rounds float32 rows, of one or two blocks of 32, to what their e4m3 codes stand for."""
+    shape, magnitudes = values.shape, jnp.abs(values)
+    if shape[1] == MX_BLOCK:
+        largest = along(magnitudes.max(1), shape, 0, layout)
+    else:
+        is_first = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout) < MX_BLOCK
+        halves = jnp.where(is_first, magnitudes, 0), jnp.where(is_first, 0, magnitudes)
+        largest = jnp.where(is_first, *(along(half.max(1), shape, 0, layout) for half in halves))
+    # The largest lands in e4m3's top binade, which ends at 1.75. The lowest is 14 further down.
+    top = _binade(largest)
+    clipped = jnp.minimum(jnp.maximum(values, -1.75 * top), 1.75 * top)
+    # Adding this leaves a value just three of float32's 23 mantissa bits.
+    large = jnp.maximum(_binade(values), top * 2.0**-14) * (1.5 * 2.0**20)
+    return (clipped + large) - large
+
+
+def round_to_odd(values: jax.Array) -> jax.Array:
+    """Cuts float32 to bfloat16's bits, such that `round_mx` still gives the same."""
+    bits = _bits(values)
+    return _float((bits | ((bits & 0xFFFF) + 0xFFFF)) & -0x10000)
+
+
+def _binade(values: jax.Array) -> jax.Array:
+    """The power of two at or below each magnitude."""
+    return _float(_bits(values) & 0x7F800000)
+
+
+def _bits(values: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(values, jnp.int32)
+
+
+def _float(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
