@@ -8,15 +8,24 @@ from pallas_kernels.combine import combine
 from pallas_kernels.common import Gpu
 from pallas_kernels.gating import top_k_gating
 from pallas_kernels.launch import interpret
+from pallas_kernels.matmul.activation_gradient import activation_gradient, matmul_and_save
 from pallas_kernels.matmul.heuristic import choose_tactic
 from pallas_kernels.matmul.kernel import tiled_matmul
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
-from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding, Quantized
+from pallas_kernels.matmul.weight_gradient import weight_gradient
+from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding, Quantized, Transposed
 from pallas_kernels.quantize import quantize_rows
 from pallas_kernels.rounding import Rounding, Rows
 from pallas_kernels.sort import MAX_EXPERTS, sort_by_expert
-from pallas_kernels.tiles import TileTable, busy_expert_rows, table_from_sizes
+from pallas_kernels.tiles import (
+    Sorted,
+    TileTable,
+    busy_expert_rows,
+    members_of_tiles,
+    table_from_sizes,
+    tiles_of_experts,
+)
 from pallas_kernels.varying import vary_like
 
 __all__ = [
@@ -30,16 +39,23 @@ __all__ = [
     "Quantized",
     "Rounding",
     "Rows",
+    "Sorted",
     "Tactic",
     "TileTable",
+    "Transposed",
+    "activation_gradient",
     "busy_expert_rows",
     "choose_tactic",
     "combine",
     "interpret",
+    "matmul_and_save",
+    "members_of_tiles",
     "quantize_rows",
     "sort_by_expert",
     "table_from_sizes",
     "tiled_matmul",
+    "tiles_of_experts",
     "top_k_gating",
     "vary_like",
+    "weight_gradient",
 ]

@@ -47,6 +47,11 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def shaped(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Stands for an output, in a tuple whose fields are typed as arrays."""
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
 def strided(size: int, vector: int = 1) -> Layout:
     """Deals `size` elements out to a warpgroup's threads, `vector` neighbours at a time."""
     return plgpu.Layout.WG_STRIDED((size,), vec_size=vector)

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx, rounding
-from pallas_kernels.common import NOWHERE, WARPGROUP, Ref, along, round_up, row_pieces
+from pallas_kernels.common import NOWHERE, WARPGROUP, Ref, along, round_up, row_pieces, shaped
 from pallas_kernels.launch import launch
 from pallas_kernels.matmul.weights import FP8_BLOCK
 from pallas_kernels.rounding import E4M3, MX_BLOCK, Rounding, Rows
@@ -72,7 +72,6 @@ def quantize_rows(x: jax.Array, rule: Rounding, only: jax.Array | None = None) -
         store(0, first)
         pl.loop(1, rounds)(lambda i: store(i, load(i)))
 
-    shaped: Any = jax.ShapeDtypeStruct
     outputs = Rows(shaped((rows, padded_depth), E4M3), shaped((rows, spans_per_row), jnp.float32))
     result: Rows = launch(
         body,

@@ -47,3 +47,23 @@ def table_from_sizes(sizes: jax.Array, rows: int, tile_rows: int) -> TileTable:
     expert = jnp.repeat(experts, tile_counts, total_repeat_length=tiles)
     first_tile = (tile_ends - tile_counts)[expert]
     return TileTable(tile_ends[-1:], expert, first_tile, sizes[expert])
+
+
+def members_of_tiles(table: TileTable, starts: jax.Array, tile_rows: int) -> jax.Array:
+    """Each tile's rows in an unpadded buffer where expert e starts at `starts[e]`, or -1."""
+    tile_in_expert = jnp.arange(len(table.expert), dtype=jnp.int32) - table.first_tile
+    offsets = tile_in_expert[:, None] * tile_rows + jnp.arange(tile_rows, dtype=jnp.int32)
+    return jnp.where(offsets < table.expert_rows[:, None], starts[table.expert, None] + offsets, -1)
+
+
+def expert_spans(table: TileTable, experts: int, tile_rows: int) -> tuple[jax.Array, jax.Array]:
+    """Each expert's first row in the sorted buffer, and how many live rows it has."""
+    owns = tiles_of_experts(table, experts)
+    first_tile, sizes = (jnp.where(owns, field, 0).max(1) for field in table[2:])
+    return first_tile * tile_rows, sizes
+
+
+def tiles_of_experts(table: TileTable, experts: int) -> jax.Array:
+    """bool [E, tiles]: whether a tile is live and that expert's."""
+    is_live = jnp.arange(len(table.expert)) < table.live_tiles
+    return is_live & (table.expert == jnp.arange(experts)[:, None])

@@ -13,7 +13,7 @@ from moe_jax._backends.tile_loop import map_tiles
 from moe_jax._experts import Experts, up_projections
 from moe_jax._quant.array import Matrix, common_dtype, operands, rounds_activations
 from moe_jax._rule import RoutingRule
-from pallas_kernels import busy_expert_rows, table_from_sizes
+from pallas_kernels import busy_expert_rows, members_of_tiles, table_from_sizes
 
 _MAX_TILE_ROWS = 512
 
@@ -90,12 +90,10 @@ def _cut_into_tiles(starts: jax.Array, rows: int) -> tuple[jax.Array, jax.Array,
     tile_rows = math.ceil(busy_rows / math.ceil(busy_rows / _MAX_TILE_ROWS))
     table = table_from_sizes(jnp.diff(starts), rows, tile_rows)
     every_place = jnp.arange(len(table.expert) * tile_rows, dtype=jnp.int32).reshape(-1, tile_rows)
-    offsets = every_place - table.first_tile[:, None] * tile_rows
-    is_live = offsets < table.expert_rows[:, None]
-    members = jnp.where(is_live, starts[table.expert][:, None] + offsets, -1)
+    members = members_of_tiles(table, starts, tile_rows)
     places = jnp.full(rows, -1, jnp.int32).at[members]
     return (
-        jnp.where(is_live[:, 0], table.expert, -1),
+        jnp.where(members[:, 0] >= 0, table.expert, -1),
         members,
         places.set(every_place, mode="drop", wrap_negative_indices=False),
     )
@@ -126,7 +124,9 @@ def apply_experts(
         rows, scale = tile
         return mlp(rows, expert, activation, scale).astype(common_dtype(rows, expert.w_down))
 
-    results = map_tiles(compute, tile_experts, (_take(x, pairs // top_k), scales), experts)
+    # Each pair reads a copy of its own, so that the gradient is a plain sum, with nothing atomic.
+    rows = _take(x.repeat(top_k, axis=0), pairs)
+    results = map_tiles(compute, tile_experts, (rows, scales), experts)
     picks = _take(results.reshape(members.size, -1), places).astype(jnp.float32)
     if weights is not None:
         picks *= jnp.where(places >= 0, weights, 0)[..., None]

@@ -103,6 +103,11 @@ def map_matrices(function: Callable[[Any], Any], matrices: Any, stack: tuple[int
     return jax.tree.map(lambda a: a.reshape(stack + a.shape[1:]), lax.map(function, flat))
 
 
+def expand(w: Any, dtype: jnp.dtype) -> jax.Array:
+    """The matrices that a `QuantizedArray` stands for."""
+    return map_matrices(lambda one: dequantize_matrix(one).astype(dtype), w, w.shape[:-2])
+
+
 def operands(x: jax.Array, w: Matrix) -> tuple[jax.Array, jax.Array]:
     """What `x @ w` multiplies, for one matrix `w`: if it is quantised, exact float32 values."""
     if not isinstance(w, QuantizedArray):

@@ -17,7 +17,7 @@ from moe_jax._meshes import on_whole_arrays
 from moe_jax._quant.array import (
     QuantizedArray,
     checked_matrix,
-    dequantize_matrix,
+    expand,
     map_matrices,
     quantize_matrix,
 )
@@ -93,7 +93,7 @@ def dequantize(weights: Any) -> Any:
 
 @jax.jit
 def _dequantize_stack(weights: QuantizedArray) -> jax.Array:
-    return map_matrices(dequantize_matrix, weights, weights.shape[:-2])
+    return expand(weights, jnp.dtype(jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnames="weight_format")

@@ -1,4 +1,4 @@
-"""From accumulators to results: scales, biases and the activation."""
+"""From accumulators to the activation's arguments: row scales and biases."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -23,17 +23,18 @@ class Epilogue:
 
     operands: Operands
     tactic: Tactic
-    activation: Activation | None
     consumer: jax.Array
 
-    def results(self, tile: Tile, products: list[jax.Array]) -> Iterator[tuple[Tile, jax.Array]]:
-        """Turns what a main loop returned into each chunk's place and float32 values."""
-        share, chunks = self._share_of(tile), self.tactic.consumer_columns // CHUNK
-        for i in range(chunks):
+    def chunks(
+        self, tile: Tile, products: list[jax.Array]
+    ) -> Iterator[tuple[Tile, list[jax.Array]]]:
+        """From a main loop's result: each chunk's place, and the activation's arguments there."""
+        share, count = self.share_of(tile), self.tactic.consumer_columns // CHUNK
+        for i in range(count):
             chunk = share._replace(column=share.column + i * CHUNK)
-            yield chunk, self._activate(chunk, products[i::chunks])
+            yield chunk, self._add_biases(chunk, self.scale_rows(chunk, products[i::count]))
 
-    def _share_of(self, tile: Tile) -> Tile:
+    def share_of(self, tile: Tile) -> Tile:
         """The part of `tile` that this consumer computes."""
         if self.tactic.swap:
             return tile._replace(column=tile.column + self.consumer * self.tactic.consumer_columns)
@@ -44,18 +45,21 @@ class Epilogue:
             live_rows=tile.live_rows - skipped,
         )
 
-    def _activate(self, chunk: Tile, values: list[jax.Array]) -> jax.Array:
-        shape, row_axis = values[0].shape, int(self.tactic.swap)
-        if (scales_gmem := self.operands.row_scales) is not None:
-            rows = pl.ds(chunk.row, self.tactic.consumer_rows)
-            scales = _load_along(scales_gmem.at[rows], shape, row_axis)
-            values = [value * scales for value in values]
+    def scale_rows(self, chunk: Tile, values: list[jax.Array]) -> list[jax.Array]:
+        if (scales_gmem := self.operands.row_scales) is None:
+            return values
+        rows = pl.ds(chunk.row, self.tactic.consumer_rows)
+        scales = _load_along(scales_gmem.at[rows], values[0].shape, int(self.tactic.swap))
+        return [value * scales for value in values]
+
+    def _add_biases(self, chunk: Tile, values: list[jax.Array]) -> list[jax.Array]:
+        shape, column_axis = values[0].shape, int(not self.tactic.swap)
         for i, bias_gmem in enumerate(self.operands.biases):
             if bias_gmem is not None:
                 # A chunk past the edge is never used; it must only not read out of bounds.
                 columns = pl.ds(jnp.minimum(chunk.column, bias_gmem.shape[1] - CHUNK), CHUNK)
-                values[i] += _load_along(bias_gmem.at[chunk.expert, columns], shape, 1 - row_axis)
-        return values[0] if self.activation is None else self.activation(*values)
+                values[i] += _load_along(bias_gmem.at[chunk.expert, columns], shape, column_axis)
+        return values
 
 
 def _load_along(vector_gmem: Ref, shape: tuple[int, ...], axis: int) -> jax.Array:

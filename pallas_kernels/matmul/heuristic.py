@@ -16,16 +16,22 @@ _MIN_BAND_TILES = 24
 
 
 def choose_tactic(
-    rows: int, shape: tuple[int, ...], matrices: int, gpu: Gpu, coding: Coding = DENSE
+    rows: int,
+    shape: tuple[int, ...],
+    matrices: int,
+    gpu: Gpu,
+    coding: Coding = DENSE,
+    is_training: bool = False,
 ) -> Tactic:
     """For `rows` rows in all, and `matrices` weight arrays of `shape` [E, K, N].
 
     `tile_rows` depends only on `rows`, E and the coding, so a layer's matmuls can share one sort.
+    Training has only the form for large batches.
     """
     experts, inputs, columns = shape
     # While one tile can hold a busy expert's rows, its weights are read once, and reading them
     # takes most of the time.
-    busy_rows = busy_expert_rows(rows, experts)
+    busy_rows = math.inf if is_training else busy_expert_rows(rows, experts)
     heights = (CHUNK,) if coding.kind == "fp8" else _DECODE_ROWS
     tile_rows = next((height for height in heights if busy_rows <= height), _LARGE_ROWS)
 

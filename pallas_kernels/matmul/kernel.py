@@ -1,29 +1,29 @@
 """A persistent, warp-specialised grouped matmul: one warpgroup loads, the others multiply."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.common import Gpu, Ref
+from pallas_kernels.common import Gpu, Ref, shaped
 from pallas_kernels.launch import launch
 from pallas_kernels.matmul.epilogue import Activation, Epilogue
 from pallas_kernels.matmul.loops import loop_for
 from pallas_kernels.matmul.operands import Operands
-from pallas_kernels.matmul.pipeline import Pipeline
-from pallas_kernels.matmul.schedule import Schedule
-from pallas_kernels.matmul.store import Store, zero_rows_from
+from pallas_kernels.matmul.ring import Ring, specialize
+from pallas_kernels.matmul.schedule import Schedule, Tile
+from pallas_kernels.matmul.store import Staging, Store, zero_rows_from
 from pallas_kernels.matmul.tactic import Tactic
 from pallas_kernels.matmul.weights import FP8_BLOCK
 from pallas_kernels.rounding import E4M3, Rounding, Rows
 
-# Three warpgroups start with 168 registers a thread; the producer gives some to the consumers.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
+# Turns a consumer's share of a tile, as a main loop returns it, into stores to the outputs.
+type Finish = Callable[[Epilogue, Tile, list[jax.Array], Staging, Any], None]
 
 
 @functools.partial(
@@ -47,66 +47,72 @@ def tiled_matmul(
     The result has `dtype`, by default that of `x`. Or it is rounded: to "mx" if the tactic swaps,
     and to "block" if it does not and its tiles hold whole blocks.
     """
-    tiles, columns = len(operands.table.expert), operands.columns
-    rows = tiles * tactic.tile_rows if operands.group_starts is None else len(operands.x)
-    outputs = _outputs(rows, columns, dtype or operands.x.dtype, rounding)
-    loop_type = loop_for(operands.coding)
+    rows, columns = operands.output_shape(tactic)
+    outputs = Rows(shaped((rows, columns), dtype or operands.x.dtype))
+    if rounding == "mx":
+        outputs = Rows(shaped((rows, columns), jnp.bfloat16))
+    elif rounding == "block":
+        blocks = pl.cdiv(columns, FP8_BLOCK)
+        outputs = Rows(
+            shaped((rows, blocks * FP8_BLOCK), E4M3), shaped((rows, blocks), jnp.float32)
+        )
+
+    def finish(
+        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Rows
+    ) -> None:
+        results = (
+            (chunk, values[0] if activation is None else activation(*values))
+            for chunk, values in epilogue.chunks(tile, products)
+        )
+        Store(epilogue.operands, tactic, rounding, staging, out)(results)
+
+    result: Rows = launch_matmul(operands, tactic, gpu, finish, outputs, name)
+    return result
+
+
+def launch_matmul(
+    operands: Operands, tactic: Tactic, gpu: Gpu, finish: Finish, outputs: Any, name: str
+) -> Any:
+    """`outputs` is a pytree of shapes. The first one's dtype is that of the staging buffers."""
+    loop_type, columns = loop_for(operands), operands.columns
 
     def body(
-        operands: Operands, out: Any, *, staging_smem: Ref, weights_smem: Any, **ring: Ref
+        operands: Operands, out: Any, *, staging_smem: Ref, barriers: Any, **smem: Any
     ) -> None:
-        warpgroup, starts_gmem = lax.axis_index("warpgroup"), operands.group_starts
-        pipeline = Pipeline(operands, tactic, **ring)
-        loop = loop_type(operands, tactic, weights_smem)
+        consumer, starts_gmem = lax.axis_index("warpgroup"), operands.group_starts
+        ring = Ring(tactic.stages, operands.copies_rows, **barriers)
+        loop = loop_type(operands, tactic, ring, **smem)
         schedule = Schedule(operands.table, tactic, columns)
 
         def produce() -> None:
-            if tactic.consumers == 2:
-                plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            pipeline.produce(schedule, loop.copies)
+            tiles = schedule.tile_count()
+            pl.loop(0, tiles)(lambda i: loop.load(i * loop.steps, schedule.tile(i)))
+            ring.close(tiles * loop.steps)
             if starts_gmem is not None:
                 zero_rows_from(starts_gmem[starts_gmem.shape[0] - 1], out.values)
 
         def consume() -> None:
-            if tactic.consumers == 2:
-                plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            epilogue = Epilogue(operands, tactic, activation, warpgroup)
-            own_smem = None if staging_smem is None else staging_smem.at[warpgroup]
-            store = Store(tactic, rounding, columns, starts_gmem, own_smem, *out)
+            epilogue = Epilogue(operands, tactic, consumer)
 
             @pl.loop(0, schedule.tile_count())
             def _(i: jax.Array) -> None:
                 tile = schedule.tile(i)
-                products = loop.multiply(pipeline, i * pipeline.steps, tile, warpgroup)
-                store(epilogue.results(tile, products))
+                products = loop.multiply(i * loop.steps, tile, consumer)
+                finish(epilogue, tile, products, Staging(staging_smem, consumer), out)
 
-            plgpu.wait_smem_to_gmem(0)
+        specialize(produce, consume, tactic.consumers)
 
-        lax.cond(warpgroup == tactic.consumers, produce, consume)
-
-    weights_scratch = loop_type.scratch(operands, tactic)
-    weight_copies = len(operands.weights) * len(jax.tree.leaves(weights_scratch))
-    result: Rows = launch(
+    return launch(
         body,
         loop_type.prepare(operands),
         name=name,
         outputs=outputs,
-        blocks=min(gpu.sms, tiles * pl.cdiv(columns, tactic.tile_columns)),
+        blocks=min(gpu.sms, len(operands.table.expert) * pl.cdiv(columns, tactic.tile_columns)),
         warpgroups=tactic.consumers + 1,
         scratch={
-            "staging_smem": Store.scratch(tactic, outputs.values.dtype),
-            "weights_smem": weights_scratch,
-            **Pipeline.scratch(operands, tactic, weight_copies),
+            "staging_smem": Staging.scratch(tactic, jax.tree.leaves(outputs)[0].dtype),
+            **loop_type.scratch(operands, tactic),
         },
         approx_math=True,
         auto_barriers=False,
     )
-    return result
-
-
-def _outputs(rows: int, columns: int, dtype: DTypeLike, rounding: Rounding | None) -> Rows:
-    shaped: Any = jax.ShapeDtypeStruct
-    if rounding == "block":
-        blocks = pl.cdiv(columns, FP8_BLOCK)
-        return Rows(shaped((rows, blocks * FP8_BLOCK), E4M3), shaped((rows, blocks), jnp.float32))
-    return Rows(shaped((rows, columns), jnp.bfloat16 if rounding == "mx" else dtype))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from pallas_kernels import ptx
 from pallas_kernels.common import NOWHERE, Layout, Ref
 from pallas_kernels.matmul.schedule import Tile
-from pallas_kernels.matmul.weights import DENSE, Coding, Quantized
+from pallas_kernels.matmul.tactic import Tactic
+from pallas_kernels.matmul.weights import DENSE, Coding, Quantized, Transposed
 from pallas_kernels.tiles import TileTable
 
 
@@ -20,7 +21,8 @@ class Operands(NamedTuple):
     """
 
     x: Ref  # [rows, K]
-    # One or two of [E, K, N], or of `Quantized` with one coding. All multiply the same rows.
+    # One or two of [E, K, N] or of `Quantized` with one coding, or one `Transposed`. All multiply
+    # the same rows.
     weights: tuple[Ref, ...]
     table: TileTable
     biases: tuple[Ref | None, ...] = (None, None)  # [E, N], in the order of `weights`.
@@ -30,6 +32,14 @@ class Operands(NamedTuple):
     # Output rows from the last entry on are zero.
     group_starts: Ref | None = None
     x_scales: Ref | None = None  # With fp8 weights, `x` holds codes: see `rounding.Rows`.
+    plus: tuple[tuple[Ref, Ref], ...] = ()  # More pairs of x and weights, whose products are added.
+    saved: tuple[Ref, ...] = ()  # The activation's arguments, for its gradient.
+
+    @property
+    def terms(self) -> list["Operands"]:
+        """The products that are added up."""
+        first = self._replace(plus=())
+        return [first, *(first._replace(x=x, weights=(weights,)) for x, weights in self.plus)]
 
     @property
     def coding(self) -> Coding:
@@ -37,7 +47,15 @@ class Operands(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return (w.codes if isinstance(w := self.weights[0], Quantized) else w).shape[2]
+        if isinstance(w := self.weights[0], Transposed):
+            return w.matrices.shape[1]
+        if isinstance(w, Quantized):
+            return (w.scales if w.coding.is_packed else w.codes).shape[2]
+        return w.shape[2]
+
+    def output_shape(self, tactic: Tactic) -> tuple[int, int]:
+        padded_rows = len(self.table.expert) * tactic.tile_rows
+        return padded_rows if self.group_starts is None else len(self.x), self.columns
 
     @property
     def copies_rows(self) -> bool:

@@ -40,7 +40,7 @@ class Schedule:
     def tile_count(self) -> jax.Array:
         """How many tiles this block works on."""
         total = self.table_gmem.live_tiles[0] * self._column_tiles
-        return _divide_up(total - lax.axis_index("block"), lax.axis_size("block"))
+        return divide_up(total - lax.axis_index("block"), lax.axis_size("block"))
 
     def tile(self, i: jax.Array) -> Tile:
         """This block's i-th tile."""
@@ -51,7 +51,7 @@ class Schedule:
         expert, first_tile, expert_rows = (field[entry] for field in self.table_gmem[1:])
 
         band_start = lax.div(entry - first_tile, band_tiles) * band_tiles
-        band_height = jnp.minimum(band_tiles, _divide_up(expert_rows, tile_rows) - band_start)
+        band_height = jnp.minimum(band_tiles, divide_up(expert_rows, tile_rows) - band_start)
         in_band = position - (first_tile + band_start) * self._column_tiles
         row_in_expert = (band_start + lax.rem(in_band, band_height)) * tile_rows
         return Tile(
@@ -63,5 +63,5 @@ class Schedule:
         )
 
 
-def _divide_up(dividend: jax.Array, divisor: int) -> jax.Array:
+def divide_up(dividend: jax.Array, divisor: int) -> jax.Array:
     return lax.div(dividend + (divisor - 1), jnp.int32(divisor))

@@ -1,7 +1,7 @@
-"""Quantised weights, as the kernels read them. docs/quantization.md gives the layouts."""
+"""Weights other than plain matrices. docs/quantization.md gives the quantised layouts."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 
@@ -56,3 +56,9 @@ class Quantized:
     zero_points: Ref | None
     global_scale: Ref | None  # [E]
     coding: Coding = dataclasses.field(metadata={"static": True})
+
+
+class Transposed(NamedTuple):
+    """Stands for matrices [E, K, N]."""
+
+    matrices: Ref  # [E, N, K]

@@ -5,6 +5,7 @@ in a few lines of JAX, what the PTX does.
 """
 
 from pallas_kernels.ptx.counting import claim, count
+from pallas_kernels.ptx.fp8 import fp8_product
 from pallas_kernels.ptx.indexing import put, take
 from pallas_kernels.ptx.pairs import (
     load_words,
@@ -15,26 +16,34 @@ from pallas_kernels.ptx.pairs import (
     subtract_pairs,
 )
 from pallas_kernels.ptx.row_copy import (
-    THREADS_PER_ROW,
     copy_rows,
     fence_copied_rows,
+    row_offsets,
     wait_copied_rows,
 )
-from pallas_kernels.ptx.wgmma import finish_wgmma, wgmma, wgmma_from_registers, zero_accumulator
+from pallas_kernels.ptx.wgmma import (
+    Shared,
+    finish_wgmma,
+    wgmma,
+    wgmma_from_registers,
+    zero_accumulator,
+)
 
 __all__ = [
-    "THREADS_PER_ROW",
+    "Shared",
     "claim",
     "copy_rows",
     "count",
     "fence_copied_rows",
     "finish_wgmma",
+    "fp8_product",
     "load_words",
     "mask_and_flip",
     "multiply_add_pairs",
     "multiply_pairs",
     "pairs_to_float16",
     "put",
+    "row_offsets",
     "subtract_pairs",
     "take",
     "wait_copied_rows",

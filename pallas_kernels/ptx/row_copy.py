@@ -9,19 +9,25 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_kernels.common import SWIZZLE_BYTES, WARPGROUP, Ref, row_tiling, strided
+from pallas_kernels.common import SWIZZLE_BYTES, WARPGROUP, Layout, Ref, iota, row_tiling, strided
 from pallas_kernels.compat import READ_ONLY_REF
 from pallas_kernels.ptx import builder
 from pallas_kernels.ptx.builder import Value, constant
 
 _PIECE_BYTES = 16
-THREADS_PER_ROW = SWIZZLE_BYTES // _PIECE_BYTES
+_THREADS_PER_ROW = SWIZZLE_BYTES // _PIECE_BYTES
+
+
+def row_offsets(count: int) -> tuple[jax.Array, Layout]:
+    """0 to `count` - 1, each once for every thread that copies a piece of that row."""
+    size = count * _THREADS_PER_ROW
+    return lax.div(iota(size), jnp.int32(_THREADS_PER_ROW)), strided(size)
 
 
 def _plain_copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
     parts, _, width = dst_smem.shape
     columns = column + jnp.arange(parts * width).reshape(parts, 1, width)
-    picked = src_gmem[...].at[rows[::THREADS_PER_ROW, None], columns]
+    picked = src_gmem[...].at[rows[::_THREADS_PER_ROW, None], columns]
     dst_smem[...] = picked.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
@@ -30,7 +36,7 @@ def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) 
     """Starts copying `src_gmem[rows]`, from `column` on, as one group.
 
     `dst_smem` is [parts, rows, 128 bytes] with `row_tiling`, and `column` a multiple of all the
-    parts' width. `rows` holds each index `THREADS_PER_ROW` times over. A row or a part that is out
+    parts' width. `rows` is laid out as by `row_offsets`. A row or a part that is out
     of bounds is filled with zeros and reads nothing.
     """
     (parts, height, width), item_bytes = dst_smem.shape, jnp.dtype(src_gmem.dtype).itemsize
@@ -40,11 +46,11 @@ def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) 
     @plgpu.inline_mgpu(arg_types=types)
     def start(_: Any, src: Value, rows: Any, column: Any, dst: Value) -> None:
         thread = builder.thread_in_warpgroup()
-        piece = arith.remui(thread, constant(THREADS_PER_ROW))
+        piece = arith.remui(thread, constant(_THREADS_PER_ROW))
         piece_column = arith.muli(piece, constant(_PIECE_BYTES // item_bytes))
         column_bytes = arith.muli(column.registers.item(), constant(item_bytes))
         # The swizzle permutes the pieces of a row by the row's number, modulo 8.
-        row_phase = arith.remui(arith.divui(thread, constant(THREADS_PER_ROW)), constant(8))
+        row_phase = arith.remui(arith.divui(thread, constant(_THREADS_PER_ROW)), constant(8))
         offset = arith.muli(arith.xori(thread, row_phase), constant(_PIECE_BYTES))
         target = arith.addi(llvm.ptrtoint(builder.int_type(), mgpu.utils.memref_ptr(dst)), offset)
         for i, row in enumerate(builder.leading_elements(rows)):

@@ -5,7 +5,7 @@ can only fill half of a buffer if that half is contiguous. 64 × 64 tiling makes
 takes that tiling, but `plgpu.wgmma` does not.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.common import ROW_TILING, SQUARE_TILING, Ref
+from pallas_kernels.common import ROW_TILING, Ref
 from pallas_kernels.ptx import builder
 from pallas_kernels.ptx.builder import Value
 from pallas_kernels.ptx.pairs import unpack_pairs
@@ -34,28 +34,42 @@ def zero_accumulator(shape: tuple[int, int]) -> jax.Array:
     return zero()
 
 
-def _plain_wgmma(total: jax.Array, x_smem: Ref, weights_smem: Ref, *, swap: bool) -> jax.Array:
-    product = jnp.dot(x_smem[...].astype(jnp.float32), weights_smem[...].astype(jnp.float32))
+class Shared(NamedTuple):
+    """A matrix in shared memory."""
+
+    smem: Ref
+    tiling: tuple[Any, ...]
+    is_transposed: bool = False
+
+    @property
+    def T(self) -> "Shared":
+        return self._replace(is_transposed=not self.is_transposed)
+
+
+def _plain_wgmma(total: jax.Array, a: Shared, b: Shared) -> jax.Array:
+    left, right = (m.smem[...].T if m.is_transposed else m.smem[...] for m in (a, b))
     plgpu.commit_smem()  # The real reads go through the async proxy, and need no fence.
-    return total + (product.T if swap else product)
+    return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
 
 
 @builder.with_twin(_plain_wgmma)
-def wgmma(total: jax.Array, x_smem: Ref, weights_smem: Ref, *, swap: bool) -> jax.Array:
-    """Starts `total + x @ weights`, with the product transposed if `swap`, as one wgmma group.
+def wgmma(total: jax.Array, a: Shared, b: Shared) -> jax.Array:
+    """Starts `total + a @ b` as one wgmma group.
 
     The result may only go into another `wgmma`, or into `finish_wgmma`.
     """
-    types = plgpu.Layout.WGMMA, plgpu.RefType(ROW_TILING), plgpu.RefType(SQUARE_TILING)
+    types = plgpu.Layout.WGMMA, plgpu.RefType(a.tiling), plgpu.RefType(b.tiling)
 
     @plgpu.inline_mgpu(arg_types=types, return_type=_like(total.shape))
-    def start(_: Any, total: mgpu.FragmentedArray, x: Value, weights: Value) -> Any:
-        operands = [x, weights]
-        if swap:
-            operands = [mgpu.memref_transpose(tiled, (1, 0, 3, 2)) for tiled in (weights, x)]
-        return _start_group(total, *operands)
+    def start(_: Any, total: mgpu.FragmentedArray, left: Value, right: Value) -> Any:
+        left = _transposed(left) if a.is_transposed else left
+        return _start_group(total, left, _transposed(right) if b.is_transposed else right)
 
-    return start(total, x_smem, weights_smem)
+    return start(total, a.smem, b.smem)
+
+
+def _transposed(tiled: Value) -> Value:
+    return mgpu.memref_transpose(tiled, (1, 0, 3, 2))
 
 
 def _plain_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
@@ -68,7 +82,7 @@ def _plain_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref)
 
 @builder.with_twin(_plain_from_registers)
 def wgmma_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
-    """Like `wgmma` with `swap`, for 64 × 64 weights in four uint32 arrays [64 columns, 8 words].
+    """Starts `total + weightsᵀ @ xᵀ`, for 64 × 64 weights in four uint32 [64 columns, 8 words].
 
     Word 2t + h of slot j holds the pair of weights from input 16j + 8h + 2t, which is how wgmma
     shares its tall operand among threads.
@@ -86,7 +100,7 @@ def wgmma_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) 
         ]
         grid = np.array(registers, object).reshape(mgpu.WGMMA_LAYOUT.registers_shape((64, 64)))
         weights = mgpu.FragmentedArray(_registers=grid, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
-        return _start_group(total, weights, mgpu.memref_transpose(x, (1, 0, 3, 2)))
+        return _start_group(total, weights, _transposed(x))
 
     return start(total, slots, x_smem)
 

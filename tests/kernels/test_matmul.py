@@ -40,7 +40,9 @@ def check(tactic, matrices, sizes, depth, columns):
         + np.repeat(np.asarray(b, np.float32), sizes, axis=0)
         for w, b in zip(weights, biases, strict=True)
     ]
-    assert_close(np.asarray(y)[rows], products[0] - products[1] if matrices == 2 else products[0])
+    assert_close(
+        np.asarray(y.values)[rows], products[0] - products[1] if matrices == 2 else products[0]
+    )
 
 
 @on(CARD)

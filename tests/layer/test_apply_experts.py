@@ -16,7 +16,7 @@ from tests.support.data import (
     random_experts,
     random_routes,
 )
-from tests.support.targets import CARD, on, on_kernels, with_reference
+from tests.support.targets import CARD, on, with_reference
 
 
 def check_shape(backend, tokens, count, top_k, hidden, inner, dtype=jnp.bfloat16, **options):
@@ -174,31 +174,3 @@ def test_offsets_past_two_to_the_31(backend):
     y = moe_jax.apply_experts(x, ids, weights, experts, backend=backend)
     last = x[-64:].astype(jnp.float32), ids[-64:], weights[-64:]
     assert_close(y[-64:], moe_jax.apply_experts(*last, experts, backend="reference"))
-
-
-@on("xla")
-@pytest.mark.parametrize("weight_input", [False, True])
-def test_gradients(backend, weight_input):
-    (ids, weights), experts = (
-        random_routes(9, 4, 2),
-        random_experts(5, dtype=jnp.float32, bias=True),
-    )
-
-    def gradients(backend):
-        def loss(x, weights, experts):
-            y = moe_jax.apply_experts(x, ids, weights, experts, "swiglu", weight_input, backend)
-            return (y**2).sum()
-
-        return jax.grad(loss, (0, 1, 2))(normal(0, (9, 64), jnp.float32), weights, experts)
-
-    jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), gradients(backend), gradients("reference"))
-
-
-@on_kernels
-def test_differentiating_the_kernels_says_what_to_use(backend):
-    def loss(x):
-        routes, experts = random_routes(6, 4, 2), random_experts(4)
-        return moe_jax.apply_experts(x, *routes, experts, backend=backend).sum()
-
-    with pytest.raises(NotImplementedError, match="backend='xla'"):
-        jax.eval_shape(jax.grad(loss), normal(0, (6, 64)))

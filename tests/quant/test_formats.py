@@ -168,6 +168,7 @@ def test_fp4_words_are_a_few_shifts_from_bfloat16():
     np.testing.assert_array_equal(column("mxfp4", words, np.uint8([127, 127])), values)
 
 
+@every_format
 def test_quantising_needs_scratch_for_one_expert_only(weight_format):
     def scratch(experts):
         w = jax.ShapeDtypeStruct((experts, 256, 256), jnp.bfloat16)

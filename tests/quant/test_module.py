@@ -32,7 +32,7 @@ def test_stored_names():
     state = nnx.to_pure_dict(nnx.state(MoE(*SIZES, weight_format="nvfp4"), moe_jax.Frozen))
     assert set(state) == {"w_gate", "w_up", "w_down"}
     assert {name: (array.dtype.name, array.shape) for name, array in state["w_up"].items()} == {
-        "codes": ("uint32", (4, 96, 8)),
+        "codes": ("uint32", (4, 1, 96, 8)),
         "scales": ("float8_e4m3fn", (4, 4, 96)),
         "global_scale": ("float32", (4,)),
     }
@@ -82,9 +82,9 @@ def test_each_array_gets_its_own_sharding(axis_type):
         grouped = MoE(64, 128, 4, 2, param_metadata=metadata, weight_format="mxfp4")
         per_channel = quantize(layer, "int8")
         back = dequantize(per_channel)
-    assert grouped.w_down.codes[...].sharding.spec == jax.P(None, None, "model")
+    assert grouped.w_down.codes[...].sharding.spec == jax.P(None, "model", None, None)
     assert grouped.w_down.scales[...].sharding.spec == jax.P(None, "model", None)
-    assert per_channel.w_down.codes[...].sharding.spec == jax.P(None, None, "model")
+    assert per_channel.w_down.codes[...].sharding.spec == jax.P(None, "model", None, None)
     assert per_channel.w_down.scales[...].is_fully_replicated
     assert back.w_down[...].sharding.spec == jax.P(None, "model", None)
 
@@ -94,7 +94,7 @@ def test_linen_holds_the_same_arrays():
     module = moe_jax.linen.MoE(*SIZES, weight_format="nvfp4", kernel_init=init)
     variables = module.init(jax.random.key(0), normal(0, (1, 64)))
     assert nn.get_partition_spec(variables)["quantized"]["w_up"] == {
-        "codes": jax.P("expert", "mlp", None),
+        "codes": jax.P("expert", None, "mlp", None),
         "scales": jax.P("expert", None, "mlp"),
         "global_scale": jax.P("expert"),
     }

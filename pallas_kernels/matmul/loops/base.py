@@ -1,4 +1,4 @@
-"""What every main loop provides."""
+"""What every main loop has: its buffers, and the producer that fills them."""
 
 import abc
 import dataclasses
@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import Ref
+from pallas_kernels import ptx
+from pallas_kernels.common import SWIZZLE_BYTES, Ref, row_tiling
 from pallas_kernels.matmul.operands import Operands
-from pallas_kernels.matmul.pipeline import Pipeline
+from pallas_kernels.matmul.ring import Copy, Ring
 from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.tactic import Tactic
 
@@ -18,7 +21,9 @@ from pallas_kernels.matmul.tactic import Tactic
 class MainLoop(abc.ABC):
     operands: Operands
     tactic: Tactic
-    weights_smem: Any  # References, in the shape of what `scratch` returned.
+    ring: Ring
+    x_smem: Ref  # [stages, parts, tile_rows, 128 bytes]; the parts lie side by side in `x`.
+    weights_smem: Any  # References, in the shape of what `weights_scratch` returned.
 
     @staticmethod
     def prepare(operands: Operands) -> Operands:
@@ -27,18 +32,61 @@ class MainLoop(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def scratch(operands: Operands, tactic: Tactic) -> Any:
+    def weights_scratch(operands: Operands, tactic: Tactic) -> Any:
         """A pytree of buffers for all stages. A step makes one copy per buffer and matrix."""
 
     @abc.abstractmethod
-    def copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[tuple[Ref, Ref]]:
-        """The source and target of each copy of the step that starts at input `depth`."""
+    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        """For the step that starts at input `depth`."""
 
     @abc.abstractmethod
-    def multiply(
-        self, pipeline: Pipeline, first_step: jax.Array, tile: Tile, consumer: jax.Array
-    ) -> list[jax.Array]:
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         """This consumer's share of a tile, matrix by matrix, in float32 chunks of 64 columns.
 
         The chunks are transposed if the tactic swaps.
         """
+
+    @classmethod
+    def scratch(cls, operands: Operands, tactic: Tactic) -> dict[str, Any]:
+        dtype, weights = operands.x.dtype, cls.weights_scratch(operands, tactic)
+        width = SWIZZLE_BYTES // dtype.itemsize
+        parts = tactic.depth // width
+        x_shape = tactic.stages, parts, tactic.tile_rows, width
+        copies = len(operands.weights) * len(jax.tree.leaves(weights))
+        copies += 1 if operands.copies_rows else parts
+        return {
+            "x_smem": plgpu.SMEM(x_shape, dtype, transforms=row_tiling(dtype)),
+            "weights_smem": weights,
+            "barriers": Ring.barriers(tactic.stages, copies, tactic.consumers),
+        }
+
+    @property
+    def steps(self) -> int:
+        """Steps per tile. Where the last one passes the end of `x`, it reads zeros."""
+        return len(self.operands.terms) * pl.cdiv(self.operands.x.shape[1], self.tactic.depth)
+
+    def load(self, first_step: jax.Array, tile: Tile) -> None:
+        """The producer starts all of a tile's steps."""
+        terms = self.operands.terms
+        steps = self.steps // len(terms)
+        for i, term in enumerate(terms):
+            dataclasses.replace(self, operands=term)._load_term(first_step + i * steps, tile)
+
+    def _load_term(self, first_step: jax.Array, tile: Tile) -> None:
+        x_gmem, (_, parts, height, width) = self.operands.x, self.x_smem.shape
+        rows = None
+        if self.operands.copies_rows:
+            rows = self.operands.source_rows(tile, *ptx.row_offsets(height))
+
+        @pl.loop(0, self.steps)
+        def _(i: jax.Array) -> None:
+            step, depth = first_step + i, i * self.tactic.depth
+            stage = self.ring.stage(step)
+            copies = list(self.weight_copies(tile, depth, stage))
+            if rows is not None:
+                self.ring.fill(step, copies, (x_gmem, rows, depth, self.x_smem.at[stage]))
+                return
+            for part in range(parts):
+                source = x_gmem.at[pl.ds(tile.row, height), pl.ds(depth + part * width, width)]
+                copies.append((source, self.x_smem.at[stage, part]))
+            self.ring.fill(step, copies)

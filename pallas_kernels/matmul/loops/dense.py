@@ -4,35 +4,32 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
-from pallas_kernels.common import SQUARE_TILING, Ref
+from pallas_kernels.common import ROW_TILING, SQUARE_TILING
 from pallas_kernels.matmul.loops.base import MainLoop
 from pallas_kernels.matmul.operands import Operands
-from pallas_kernels.matmul.pipeline import Pipeline
+from pallas_kernels.matmul.ring import Copy
 from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.tactic import CHUNK, Tactic, chunks_of
 
 
 class DenseLoop(MainLoop):
     @staticmethod
-    def scratch(operands: Operands, tactic: Tactic) -> Any:
+    def weights_scratch(operands: Operands, tactic: Tactic) -> Any:
         assert tactic.depth == CHUNK
         shape = tactic.stages, CHUNK, len(operands.weights) * tactic.tile_columns
         return plgpu.SMEM(shape, operands.x.dtype, transforms=SQUARE_TILING)
 
-    def copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[tuple[Ref, Ref]]:
+    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         width = self.tactic.tile_columns
         for i, weights_gmem in enumerate(self.operands.weights):
             source = weights_gmem.at[tile.expert, pl.ds(depth, CHUNK), pl.ds(tile.column, width)]
             yield source, self.weights_smem.at[stage, :, pl.ds(i * width, width)]
 
-    def multiply(
-        self, pipeline: Pipeline, first_step: jax.Array, tile: Tile, consumer: jax.Array
-    ) -> list[jax.Array]:
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         tactic, matrices = self.tactic, len(self.operands.weights)
         width = tactic.consumer_columns
         if tactic.swap:
@@ -44,20 +41,33 @@ class DenseLoop(MainLoop):
             rows, shape = pl.ds(consumer * CHUNK, CHUNK), (CHUNK, matrices * width)
             spans = [pl.ds(0, matrices * width)]
 
-        def accumulate(step_in_tile: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            step = first_step + step_in_tile
-            stage = pipeline.acquire(step)
-            x_smem, weights_smem = pipeline.x_smem.at[stage, 0, rows], self.weights_smem.at[stage]
-            totals = [
-                ptx.wgmma(total, x_smem, weights_smem.at[:, span], swap=tactic.swap)
-                for total, span in zip(totals, spans, strict=True)
-            ]
-            plgpu.wgmma_wait(len(totals))  # The step before this one has finished.
-            # That step, plus a turn of the ring so that its number is never negative.
-            pipeline.release(step + tactic.stages - 1, predicate=step_in_tile > 0)
-            return totals
+        def start(total: jax.Array, stage: jax.Array, span: Any) -> jax.Array:
+            x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
+            weights = ptx.Shared(self.weights_smem.at[stage, :, span], SQUARE_TILING)
+            return ptx.wgmma(total, weights.T, x.T) if tactic.swap else ptx.wgmma(total, x, weights)
 
-        zeros = [ptx.zero_accumulator(shape) for _ in spans]
-        totals = ptx.finish_wgmma(lax.fori_loop(0, pipeline.steps, accumulate, zeros))
-        pipeline.release(first_step + pipeline.steps - 1)
+        totals = self.ring.accumulate(first_step, self.steps, shape, spans, start)
         return chunks_of(totals, axis=0 if tactic.swap else 1)
+
+
+class TransposedLoop(MainLoop):
+    """Multiplies by one `Transposed` matrix, as it lies in memory."""
+
+    @staticmethod
+    def weights_scratch(operands: Operands, tactic: Tactic) -> Any:
+        assert (len(operands.weights), tactic.depth, tactic.swap) == (1, CHUNK, False)
+        shape = tactic.stages, tactic.tile_columns, CHUNK
+        return plgpu.SMEM(shape, operands.x.dtype, transforms=ROW_TILING)
+
+    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        (weights,), columns = self.operands.weights, pl.ds(tile.column, self.tactic.tile_columns)
+        source = weights.matrices.at[tile.expert, columns, pl.ds(depth, CHUNK)]
+        yield source, self.weights_smem.at[stage]
+
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        def start(total: jax.Array, stage: jax.Array, rows: Any) -> jax.Array:
+            x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
+            return ptx.wgmma(total, x, ptx.Shared(self.weights_smem.at[stage], ROW_TILING).T)
+
+        shape, rows = (CHUNK, self.tactic.tile_columns), pl.ds(consumer * CHUNK, CHUNK)
+        return chunks_of(self.ring.accumulate(first_step, self.steps, shape, [rows], start), axis=1)

@@ -17,7 +17,7 @@ from pallas_kernels import ptx
 from pallas_kernels.common import PER_ROW, Ref, along, full, row_tiling
 from pallas_kernels.matmul.loops.base import MainLoop
 from pallas_kernels.matmul.operands import Operands
-from pallas_kernels.matmul.pipeline import Pipeline
+from pallas_kernels.matmul.ring import Copy
 from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.tactic import CHUNK, Tactic, chunks_of
 from pallas_kernels.matmul.weights import FP8_BLOCK
@@ -25,21 +25,19 @@ from pallas_kernels.matmul.weights import FP8_BLOCK
 
 class Fp8Loop(MainLoop):
     @staticmethod
-    def scratch(operands: Operands, tactic: Tactic) -> Any:
+    def weights_scratch(operands: Operands, tactic: Tactic) -> Any:
         assert tactic.depth == FP8_BLOCK
         assert not tactic.swap
         shape = tactic.stages, len(operands.weights), tactic.tile_columns, FP8_BLOCK
         return plgpu.SMEM(shape, operands.x.dtype, transforms=row_tiling(operands.x.dtype))
 
-    def copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[tuple[Ref, Ref]]:
+    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         block = lax.div(depth, jnp.int32(FP8_BLOCK))
         columns = pl.ds(tile.column, self.tactic.tile_columns)
         for i, weights in enumerate(self.operands.weights):
             yield weights.codes.at[tile.expert, block, columns], self.weights_smem.at[stage, i]
 
-    def multiply(
-        self, pipeline: Pipeline, first_step: jax.Array, tile: Tile, consumer: jax.Array
-    ) -> list[jax.Array]:
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         operands, tile_columns = self.operands, self.tactic.tile_columns
         width = min(FP8_BLOCK, tile_columns)
         spans = [
@@ -61,33 +59,26 @@ class Fp8Loop(MainLoop):
             return of_rows, of_spans
 
         def accumulate(block: jax.Array, carry: Any) -> Any:
-            totals, (row_scales, span_scales) = carry
+            totals, product, (row_scales, span_scales) = carry
             factors = [row_scales * scale for scale in span_scales]
-            stage = pipeline.acquire(first_step + block)
+            stage = self.ring.acquire(first_step + block)
             # A step early to hide the loads, but after `acquire`, whose fence would wait for them.
             next_scales = scales_of(block + 1)
-            x_smem = pipeline.x_smem.at[stage, 0, pl.ds(consumer * CHUNK, CHUNK)]
+            x_smem = self.x_smem.at[stage, 0, pl.ds(consumer * CHUNK, CHUNK)]
             for j, (i, column) in enumerate(spans):
-                product = _product(x_smem, self.weights_smem.at[stage, i, pl.ds(column, width)])
+                weights_smem = self.weights_smem.at[stage, i, pl.ds(column, width)]
+                product = ptx.fp8_product(product, x_smem, weights_smem)
                 if j == len(spans) - 1:
-                    pipeline.release(first_step + block)
+                    self.ring.release(first_step + block)
                 totals[j] += product * along(factors[j], product.shape, 0)
-                # Finish with `product` before the next one starts, or both need registers.
-                totals[j] = lax.optimization_barrier(totals[j])
-            return totals, next_scales
+            return totals, product, next_scales
 
         zeros = [full((CHUNK, width), jnp.float32(0), plgpu.Layout.WGMMA) for _ in spans]
-        totals, _ = lax.fori_loop(0, pipeline.steps, accumulate, (zeros, scales_of(jnp.int32(0))))
+        totals, _, _ = lax.fori_loop(
+            0, self.steps, accumulate, (zeros, zeros[0], scales_of(jnp.int32(0)))
+        )
         return chunks_of(totals, axis=1)
 
 
 def _clamp(index: jax.Array, ref: Ref, axis: int) -> jax.Array:
     return jnp.minimum(index, ref.shape[axis] - 1)
-
-
-def _product(x_smem: Ref, weights_smem: Ref) -> jax.Array:
-    def run(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, x_smem, weights_smem.transpose((1, 0)))
-        return accumulator[...]
-
-    return pl.run_scoped(run, plgpu.ACC((CHUNK, weights_smem.shape[0]), jnp.float32))

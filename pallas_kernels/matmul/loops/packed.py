@@ -15,7 +15,7 @@ from pallas_kernels.common import PER_ROW, Ref, along
 from pallas_kernels.matmul import decode
 from pallas_kernels.matmul.loops.base import MainLoop
 from pallas_kernels.matmul.operands import Operands
-from pallas_kernels.matmul.pipeline import Pipeline
+from pallas_kernels.matmul.ring import Copy
 from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
 from pallas_kernels.matmul.weights import WORDS, Quantized
@@ -31,7 +31,6 @@ def _per_group(weights: Quantized) -> dict[str, Ref]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-@dataclasses.dataclass(frozen=True)
 class PackedLoop(MainLoop):
     @staticmethod
     def prepare(operands: Operands) -> Operands:
@@ -41,7 +40,7 @@ class PackedLoop(MainLoop):
         return operands._replace(weights=tuple(map(in_runs, operands.weights)))
 
     @staticmethod
-    def scratch(operands: Operands, tactic: Tactic) -> Any:
+    def weights_scratch(operands: Operands, tactic: Tactic) -> Any:
         assert tactic.swap
         coding, each = operands.coding, (tactic.stages, len(operands.weights))
         blocks, groups = tactic.depth // decode.block_depth(coding), coding.groups_in(tactic.depth)
@@ -51,22 +50,18 @@ class PackedLoop(MainLoop):
             for name, array in _per_group(operands.weights[0]).items()
         }
 
-    def copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[tuple[Ref, Ref]]:
-        def copy(name: str, source: Ref, inputs: int | None, columns: int) -> tuple[Ref, Ref]:
-            """An entry of `source` covers this many inputs, and this many columns."""
-            target = self.weights_smem[name].at[stage, i]
-            down = pl.ds(lax.div(depth, jnp.int32(inputs)) if inputs else 0, target.shape[0])
-            across = pl.ds(lax.div(tile.column, jnp.int32(columns)), target.shape[1])
-            return source.at[tile.expert, down, across], target
+    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        for i, weights in enumerate(self.operands.weights):
+            # Each array, with the inputs and the columns that one of its entries covers.
+            arrays = [("codes", weights.codes, decode.block_depth(weights.coding), _RUN_COLUMNS)]
+            arrays += [(*item, weights.coding.group, 1) for item in _per_group(weights).items()]
+            for name, source, inputs, columns in arrays:
+                target = self.weights_smem[name].at[stage, i]
+                down = pl.ds(lax.div(depth, jnp.int32(inputs)) if inputs else 0, target.shape[0])
+                across = pl.ds(lax.div(tile.column, jnp.int32(columns)), target.shape[1])
+                yield source.at[tile.expert, down, across], target
 
-        for i, weights in enumerate(self.operands.weights):  # noqa: B007
-            yield copy("codes", weights.codes, decode.block_depth(weights.coding), _RUN_COLUMNS)
-            for name, array in _per_group(weights).items():
-                yield copy(name, array, weights.coding.group, 1)
-
-    def multiply(
-        self, pipeline: Pipeline, first_step: jax.Array, tile: Tile, consumer: jax.Array
-    ) -> list[jax.Array]:
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         tactic, width = self.tactic, self.tactic.consumer_columns
         chunks = [
             (i, consumer * width + column)
@@ -75,20 +70,20 @@ class PackedLoop(MainLoop):
         ]
 
         def accumulate(step_in_tile: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            stage = pipeline.acquire(first_step + step_in_tile)
+            stage = self.ring.acquire(first_step + step_in_tile)
             streams = [self._decode(stage, *chunk) for chunk in chunks]
             for part in range(tactic.depth // CHUNK):
                 for j, stream in enumerate(streams):
-                    x_smem = pipeline.x_smem.at[stage, part]
+                    x_smem = self.x_smem.at[stage, part]
                     totals[j] = ptx.wgmma_from_registers(totals[j], next(stream), x_smem)
                     plgpu.wgmma_wait(1)  # Frees the registers of the operand before this one.
             totals = ptx.finish_wgmma(totals)
-            pipeline.release(first_step + step_in_tile)
+            self.ring.release(first_step + step_in_tile)
             return totals
 
         factors = [self._factor(tile, *chunk) for chunk in chunks]
         zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
-        totals = lax.fori_loop(0, pipeline.steps, accumulate, zeros)
+        totals = lax.fori_loop(0, self.steps, accumulate, zeros)
         return [
             total * (along(factor, total.shape, 0) if jnp.ndim(factor) else factor)
             for total, factor in zip(totals, factors, strict=True)

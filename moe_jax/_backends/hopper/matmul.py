@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as kernels
+from moe_jax._device import current_device
 from moe_jax._quant.array import Matrix, QuantizedArray
 from moe_jax._quant.format import scheme_of
 from moe_jax._quant.rounding import activation_codes
@@ -22,6 +23,20 @@ _FORMATS: dict[str, tuple[Any, kernels.Rounding | None]] = {
     "nvfp4": ("nvfp4", None),
     "mxfp4_fp8": ("mxfp4", "mx"),
 }
+
+
+def current_gpu() -> kernels.Gpu:
+    gpu = current_device().hopper
+    assert gpu is not None, "`obstacle` has ruled this out."
+    return gpu
+
+
+def per_row(weights: jax.Array | None, routing: kernels.Sorted) -> jax.Array | None:
+    """The routing weights in sorted order, with zeros for padding."""
+    if weights is None:
+        return None
+    places = jnp.zeros(routing.token_of_row.shape, jnp.float32).at[routing.row_of_pair]
+    return places.set(weights, mode="drop", wrap_negative_indices=False)
 
 
 def coding_of(w: Matrix) -> kernels.Coding:
@@ -63,7 +78,6 @@ class Matmuls:
 
     count: int
     table: kernels.TileTable
-    gpu: kernels.Gpu
 
     def __call__(
         self,
@@ -80,10 +94,10 @@ class Matmuls:
         operands = kernels.Operands(
             rows.values, weights, self.table, biases, row_scales, gather, group_starts, rows.scales
         )
-        tactic = tactic_for(self.count, matrices, self.gpu)
-        return kernels.tiled_matmul(operands, tactic=tactic, gpu=self.gpu, **options)
+        tactic = tactic_for(self.count, matrices)
+        return kernels.tiled_matmul(operands, tactic=tactic, gpu=current_gpu(), **options)
 
 
-def tactic_for(count: int, matrices: Sequence[Matrix], gpu: kernels.Gpu) -> kernels.Tactic:
+def tactic_for(count: int, matrices: Sequence[Matrix]) -> kernels.Tactic:
     first = matrices[0]
-    return kernels.choose_tactic(count, first.shape, len(matrices), gpu, coding_of(first))
+    return kernels.choose_tactic(count, first.shape, len(matrices), current_gpu(), coding_of(first))

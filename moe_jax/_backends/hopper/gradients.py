@@ -1,0 +1,86 @@
+"""Joins the passes: `forward` runs unless JAX is differentiating, and then `training` does."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from moe_jax._activations import Activation
+from moe_jax._backends.hopper import forward, training
+from moe_jax._experts import Experts
+from moe_jax._quant.array import Matrix, expand, is_quantized
+from pallas_kernels import vary_like
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def apply_experts(
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None,
+    experts: Experts,
+    activation: Activation,
+    weight_input: bool,
+) -> jax.Array:
+    arrays = x, ids, weights, experts
+    return _apply_experts(*vary_like(arrays, arrays), activation, weight_input)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def grouped_matmul(lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike) -> jax.Array:
+    arrays = lhs, rhs, starts
+    return _grouped_matmul(*vary_like(arrays, arrays), dtype)
+
+
+def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
+    arrays = arguments[:4]
+    if is_quantized(arrays[3].w_up):
+        return forward.apply_experts(*arguments), (arrays, None)
+    y, saved = training.forward(*arguments)
+    return y, (arrays, saved)
+
+
+def _experts_backward(activation: Activation, weight_input: bool, kept: Any, dy: jax.Array) -> Any:
+    (x, ids, weights, experts), saved = kept
+    plain = _expanded(experts, dy)
+    arguments = x, ids, weights, plain, activation, weight_input
+    saved = training.forward(*arguments)[1] if saved is None else saved
+    dx, d_weights, d_experts = training.backward(*arguments, saved, dy)
+    return dx, None, d_weights, _unless_frozen(experts, d_experts)
+
+
+def _matmul_forward(*arguments: Any) -> tuple[jax.Array, Any]:
+    return forward.grouped_matmul(*arguments), arguments[:3]
+
+
+def _matmul_backward(_: DTypeLike, kept: Any, d_out: jax.Array) -> Any:
+    lhs, rhs, starts = kept
+    d_lhs, d_rhs = training.grouped_matmul_backward(lhs, _expanded(rhs, d_out), starts, d_out)
+    return d_lhs, _unless_frozen(rhs, d_rhs), None
+
+
+def _expanded(tree: Any, gradient: jax.Array) -> Any:
+    """Expands quantised matrices to 16 bits, but not before `gradient` exists."""
+
+    def convert(w: Matrix) -> Any:
+        if not is_quantized(w):
+            return w
+        # Otherwise XLA could expand them early, and keep every layer's at once.
+        return expand(jax.lax.optimization_barrier((w, gradient))[0], gradient.dtype)
+
+    return jax.tree.map(convert, tree, is_leaf=is_quantized)
+
+
+def _unless_frozen(tree: Any, gradients: Any) -> Any:
+    return jax.tree.map(
+        lambda w, gradient: None if is_quantized(w) else gradient,
+        tree,
+        gradients,
+        is_leaf=is_quantized,
+    )
+
+
+_apply_experts = jax.custom_vjp(forward.apply_experts, nondiff_argnums=(4, 5))
+_apply_experts.defvjp(_experts_forward, _experts_backward)
+_grouped_matmul = jax.custom_vjp(forward.grouped_matmul, nondiff_argnums=(3,))
+_grouped_matmul.defvjp(_matmul_forward, _matmul_backward)

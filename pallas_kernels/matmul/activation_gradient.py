@@ -1,0 +1,117 @@
+"""The two matmuls that a training step has around the activation.
+
+The first saves the activation's arguments. The second brings the output's gradient back through
+the down projection, and its epilogue takes it on through the activation.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core.primitives import add_jaxvals_p
+
+from pallas_kernels import ptx
+from pallas_kernels.common import PER_ROW, Gpu, shaped
+from pallas_kernels.matmul.epilogue import Activation, Epilogue
+from pallas_kernels.matmul.kernel import launch_matmul
+from pallas_kernels.matmul.operands import Operands
+from pallas_kernels.matmul.schedule import Tile
+from pallas_kernels.matmul.store import Staging
+from pallas_kernels.matmul.tactic import CHUNK, Tactic
+
+_jit = functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation"))
+
+
+@_jit
+def matmul_and_save(
+    operands: Operands, *, tactic: Tactic, gpu: Gpu, activation: Activation
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """What `tiled_matmul` returns, and the activation's arguments. The tactic must not swap."""
+
+    def finish(
+        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
+    ) -> None:
+        for chunk, arguments in epilogue.chunks(tile, products):
+            for values, out_gmem in zip([*arguments, activation(*arguments)], out, strict=True):
+                staging.send(values, out_gmem, chunk.row, chunk.column)
+
+    outputs = [shaped(operands.output_shape(tactic), operands.x.dtype)] * (
+        len(operands.weights) + 1
+    )
+    *arguments, result = launch_matmul(operands, tactic, gpu, finish, outputs, "moe_up")
+    return result, tuple(arguments)
+
+
+class ActivationGradient(NamedTuple):
+    """For G = rows @ weights, a = activation(*saved), and each row's scale s."""
+
+    of_arguments: tuple[jax.Array, ...]  # What s · G becomes on its way back through a.
+    scaled_activation: jax.Array  # s · a, for the gradient of the down projection's matrix.
+    of_scales: jax.Array  # float32 [rows, column tiles]: each row adds up to ⟨G, a⟩.
+
+
+@_jit
+def activation_gradient(
+    operands: Operands, *, tactic: Tactic, gpu: Gpu, activation: Activation
+) -> ActivationGradient:
+    """Uses `operands.saved` and `operands.row_scales`. The tactic must not swap.
+
+    Padding rows of the result are finite if the saved ones are.
+    """
+    (rows, columns), dtype = operands.output_shape(tactic), operands.x.dtype
+
+    def finish(
+        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
+    ) -> None:
+        share, dots = epilogue.share_of(tile), jnp.float32(0)
+        for i, gradient in enumerate(products):
+            column = share.column + i * CHUNK
+            # A chunk past the edge has a gradient of zero; it must only not read out of bounds.
+            at = pl.ds(share.row, CHUNK), pl.ds(jnp.minimum(column, columns - CHUNK), CHUNK)
+            arguments = [
+                plgpu.load(saved_gmem.at[at], layout=plgpu.Layout.WGMMA, optimized=False)
+                for saved_gmem in epilogue.operands.saved
+            ]
+            result, *slopes = _value_and_slopes(
+                activation, *(a.astype(jnp.float32) for a in arguments)
+            )
+            dots += (gradient * result).sum(1)
+            gradient, result = epilogue.scale_rows(share, [gradient, result])
+            chunks = [*(gradient * slope for slope in slopes), result]
+            # Rounding all of them before the first store halves the registers that they hold.
+            chunks = lax.optimization_barrier([chunk.astype(dtype) for chunk in chunks])
+            targets = *out.of_arguments, out.scaled_activation
+            for chunk, out_gmem in zip(chunks, targets, strict=True):
+                staging.send(chunk, out_gmem, share.row, column)
+        own_rows = share.row + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
+        column_tile = lax.div(tile.column, jnp.int32(tactic.tile_columns))
+        ptx.put(out.of_scales, own_rows, column_tile, values=dots, layout=PER_ROW)
+
+    like_saved = shaped((rows, columns), dtype)
+    of_scales = shaped((rows, pl.cdiv(columns, tactic.tile_columns)), jnp.float32)
+    outputs = ActivationGradient((like_saved,) * len(operands.saved), like_saved, of_scales)
+    result: ActivationGradient = launch_matmul(
+        operands, tactic, gpu, finish, outputs, "moe_activation_gradient"
+    )
+    return result
+
+
+def _value_and_slopes(activation: Activation, *arguments: jax.Array) -> list[jax.Array]:
+    """The activation, and its derivative by each argument, in operations that Mosaic can lower."""
+
+    def differentiate(*arguments: jax.Array) -> list[jax.Array]:
+        value, pull_back = jax.vjp(activation, *arguments)
+        return [value, *pull_back(jnp.ones_like(value))]
+
+    with jax.disable_jit():  # For a flat list of equations.
+        traced = jax.make_jaxpr(differentiate)(*arguments)
+    # Autodiff adds with a primitive of its own, which Mosaic lacks.
+    equations = [
+        equation.replace(primitive=lax.add_p) if equation.primitive is add_jaxvals_p else equation
+        for equation in traced.eqns
+    ]
+    return jax.core.eval_jaxpr(traced.jaxpr.replace(eqns=equations), traced.consts, *arguments)

@@ -1,0 +1,134 @@
+"""The ring of shared-memory stages between a block's producer and its consumers.
+
+A block's steps are numbered across all its tiles, so the producer runs ahead into the next tile
+while the consumers store the last one.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import ptx
+from pallas_kernels.common import Ref
+
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
+
+type Copy = tuple[Ref, Ref]  # A source in global memory, and a target in shared memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    stages: int
+    copies_rows: bool  # Whether each step has a `ptx.copy_rows`, beside its TMA copies.
+    filled: Ref  # Keeps consumers from reading a stage that is still loading.
+    emptied: Ref  # Keeps the producer from overwriting a stage that wgmma still reads.
+
+    @staticmethod
+    def barriers(stages: int, copies: int, consumers: int) -> dict[str, Any]:
+        """For steps of `copies` copies each, of either kind."""
+        return {
+            "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            "emptied": plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
+        }
+
+    def stage(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, jnp.int32(self.stages))
+
+    def fill(
+        self, step: jax.Array, copies: Iterable[Copy], rows: tuple[Any, ...] | None = None
+    ) -> None:
+        """The producer starts a step's copies. `rows` has the arguments of `ptx.copy_rows`."""
+        pl.when(step >= self.stages)(lambda: self._wait_emptied(step))
+        for source, target in copies:  # TMA fills what lies past an array's edge with zeros.
+            plgpu.copy_gmem_to_smem(source, target, self.filled.at[self.stage(step)])
+        if rows is not None:
+            ptx.copy_rows(*rows)
+            ptx.wait_copied_rows(self._lag)
+            pl.when(step >= self._lag)(lambda: self._announce(step - self._lag))
+
+    def close(self, steps: jax.Array) -> None:
+        """The producer has started all its `steps`."""
+        if self.copies_rows:
+            ptx.wait_copied_rows(0)
+            pl.loop(jnp.maximum(steps - self._lag, 0), steps)(self._announce)
+        # Pallas requires that every phase of a barrier is awaited.
+        pl.loop(jnp.maximum(steps - self.stages, 0), steps)(self._wait_emptied)
+
+    def acquire(self, step: jax.Array) -> jax.Array:
+        """A consumer waits for `step` to be loaded, and learns its stage."""
+        stage = self.stage(step)
+        plgpu.barrier_wait(self.filled.at[stage])
+        if self.copies_rows:
+            ptx.fence_copied_rows()
+        return stage
+
+    def release(self, step: jax.Array, predicate: jax.Array | None = None) -> None:
+        """A consumer has finished reading `step`."""
+        plgpu.barrier_arrive(self.emptied.at[self.stage(step)], predicate=predicate)
+
+    def accumulate(
+        self,
+        first_step: jax.Array,
+        steps: jax.Array | int,
+        shape: tuple[int, int],
+        parts: list[Any],
+        start: Callable[[jax.Array, jax.Array, Any], jax.Array],
+    ) -> list[jax.Array]:
+        """A consumer sums over steps, into a total of `shape` for each of `parts`.
+
+        `start(total, stage, part)` starts one wgmma group.
+        """
+
+        def release_before(i: jax.Array) -> None:
+            # A turn of the ring keeps the step's number from being negative.
+            self.release(first_step + i + (self.stages - 1), predicate=i > 0)
+
+        def add(i: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            stage = self.acquire(first_step + i)
+            totals = [start(total, stage, part) for total, part in zip(totals, parts, strict=True)]
+            plgpu.wgmma_wait(len(totals))  # The step before this one has finished.
+            release_before(i)
+            return totals
+
+        zeros = [ptx.zero_accumulator(shape) for _ in parts]
+        totals = ptx.finish_wgmma(lax.fori_loop(0, steps, add, zeros))
+        release_before(jnp.int32(steps))
+        return totals
+
+    @property
+    def _lag(self) -> int:
+        """Copied rows cannot signal a barrier. The producer does it for them, this much later.
+
+        By then they have most likely landed. Any lag over stages - 2 would deadlock.
+        """
+        return self.stages // 2
+
+    def _wait_emptied(self, step: jax.Array) -> None:
+        plgpu.barrier_wait(self.emptied.at[self.stage(step)])
+
+    def _announce(self, step: jax.Array) -> None:
+        plgpu.barrier_arrive(self.filled.at[self.stage(step)])
+
+
+def specialize(produce: Callable[[], None], consume: Callable[[], Any], consumers: int) -> None:
+    """Runs `consume` on the first warpgroups, and `produce` on the last."""
+
+    def producer() -> None:
+        # Three warpgroups start with 168 registers a thread. The consumers need more.
+        if consumers == 2:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        produce()
+
+    def consumer() -> None:
+        if consumers == 2:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        consume()
+        plgpu.wait_smem_to_gmem(0)
+
+    lax.cond(lax.axis_index("warpgroup") == consumers, producer, consumer)

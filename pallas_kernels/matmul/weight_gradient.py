@@ -1,0 +1,136 @@
+"""Each expert's `gatheredᵀ @ padded`, summed over its rows.
+
+One block computes a piece of the output from start to end, so nothing is atomic.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import ptx
+from pallas_kernels.common import NOWHERE, ROW_TILING, SQUARE_TILING, Gpu, Ref, shaped
+from pallas_kernels.launch import launch
+from pallas_kernels.matmul.ring import Ring, specialize
+from pallas_kernels.matmul.schedule import Tile, divide_up
+from pallas_kernels.matmul.store import Staging
+from pallas_kernels.matmul.tactic import CHUNK, Tactic, chunks_of
+from pallas_kernels.tiles import TileTable, expert_spans
+
+
+@functools.partial(jax.jit, static_argnames=("experts", "transpose", "tactic", "gpu"))
+def weight_gradient(
+    x: jax.Array,
+    gather: jax.Array,
+    padded: jax.Array,
+    table: TileTable,
+    *,
+    experts: int,
+    transpose: bool = False,
+    tactic: Tactic,
+    gpu: Gpu,
+) -> jax.Array:
+    """Returns [E, M, N], or [E, N, M] if `transpose`. An expert with no rows gets zeros.
+
+    Args:
+      x: [any, M], 16-bit.
+      gather: For each row of `padded`, its row of `x`.
+      padded: A sorted buffer [rows, N], whose padding rows are finite.
+      table: Its tiles, whose height is a multiple of 64.
+      experts: E.
+      transpose: Whether to store each matrix transposed.
+      tactic: One that does not swap. Its rows run along M, and its steps along the sorted rows.
+      gpu: The card.
+    """
+    height, width = x.shape[1], padded.shape[1]
+    grid = experts, pl.cdiv(width, tactic.tile_columns), pl.cdiv(height, tactic.tile_rows)
+    tiles = grid[0] * grid[1] * grid[2]
+
+    def body(
+        inputs: Any,
+        out_gmem: Ref,
+        *,
+        x_smem: Ref,
+        padded_smem: Ref,
+        staging_smem: Ref,
+        **barriers: Ref,
+    ) -> None:
+        x_gmem, gather_gmem, padded_gmem, (first_rows_gmem, sizes_gmem) = inputs
+        ring, consumer = Ring(tactic.stages, True, **barriers), lax.axis_index("warpgroup")
+
+        def each_tile(work: Any) -> jax.Array:
+            """Calls `work(first_step, steps, tile, top)`. `top` is the tile's place along M."""
+            block, blocks = lax.axis_index("block"), lax.axis_size("block")
+
+            def run(i: jax.Array, first_step: jax.Array) -> jax.Array:
+                expert, across, down = _unravel(block + i * blocks, grid)
+                row, size = pl.multiple_of(first_rows_gmem[expert], CHUNK), sizes_gmem[expert]
+                tile = Tile(expert, row, jnp.int32(0), size, across * tactic.tile_columns)
+                steps = divide_up(size, CHUNK)
+                work(first_step, steps, tile, down * tactic.tile_rows)
+                return first_step + steps
+
+            return lax.fori_loop(0, divide_up(tiles - block, blocks), run, jnp.int32(0))
+
+        def load(first_step: jax.Array, steps: jax.Array, tile: Tile, top: jax.Array) -> None:
+            offsets, layout = ptx.row_offsets(CHUNK)
+
+            def fill(i: jax.Array, rows: jax.Array) -> jax.Array:
+                # The next step's indices load while this one waits for its stage.
+                next_rows = ptx.take(
+                    gather_gmem, tile.row + (i + 1) * CHUNK + offsets, layout=layout
+                )
+                rows = jnp.where(i * CHUNK + offsets < tile.live_rows, rows, NOWHERE)
+                at = pl.ds(tile.row + i * CHUNK, CHUNK), pl.ds(tile.column, tactic.tile_columns)
+                stage = ring.stage(first_step + i)
+                copy = padded_gmem.at[at], padded_smem.at[stage]
+                ring.fill(first_step + i, [copy], (x_gmem, rows, top, x_smem.at[stage]))
+                return next_rows
+
+            lax.fori_loop(0, steps, fill, ptx.take(gather_gmem, tile.row + offsets, layout=layout))
+
+        def start(total: jax.Array, stage: jax.Array, part: jax.Array) -> jax.Array:
+            gathered = ptx.Shared(x_smem.at[stage, part], ROW_TILING)
+            return ptx.wgmma(total, gathered.T, ptx.Shared(padded_smem.at[stage], SQUARE_TILING))
+
+        def multiply(first_step: jax.Array, steps: jax.Array, tile: Tile, top: jax.Array) -> None:
+            shape, staging = (CHUNK, tactic.tile_columns), Staging(staging_smem, consumer)
+            totals = ring.accumulate(first_step, steps, shape, [consumer], start)
+            for i, values in enumerate(chunks_of(totals, axis=1)):
+                place = top + consumer * CHUNK, tile.column + i * CHUNK
+                row, column = reversed(place) if transpose else place
+                staging.send(values, out_gmem.at[tile.expert], row, column, transpose)
+
+        specialize(
+            lambda: ring.close(each_tile(load)), lambda: each_tile(multiply), tactic.consumers
+        )
+
+    x_shape = tactic.stages, tactic.consumers, CHUNK, CHUNK
+    padded_shape = tactic.stages, CHUNK, tactic.tile_columns
+    result: jax.Array = launch(
+        body,
+        (x, gather, padded, expert_spans(table, experts, len(padded) // len(table.expert))),
+        name="moe_weight_gradient",
+        outputs=shaped(
+            (experts, width, height) if transpose else (experts, height, width), x.dtype
+        ),
+        blocks=min(gpu.sms, tiles),
+        warpgroups=tactic.consumers + 1,
+        scratch={
+            "x_smem": plgpu.SMEM(x_shape, x.dtype, transforms=ROW_TILING),
+            "padded_smem": plgpu.SMEM(padded_shape, x.dtype, transforms=SQUARE_TILING),
+            "staging_smem": Staging.scratch(tactic, x.dtype),
+            **Ring.barriers(tactic.stages, copies=2, consumers=tactic.consumers),
+        },
+        auto_barriers=False,
+    )
+    return result
+
+
+def _unravel(index: jax.Array, shape: tuple[int, int, int]) -> tuple[jax.Array, ...]:
+    rest, last = lax.div(index, jnp.int32(shape[2])), lax.rem(index, jnp.int32(shape[2]))
+    return lax.div(rest, jnp.int32(shape[1])), lax.rem(rest, jnp.int32(shape[1])), last
