@@ -59,6 +59,7 @@ _ACTIVATION = flags.DEFINE_enum(
 )
 _BACKEND = flags.DEFINE_enum("backend", "auto", BACKEND_NAMES, "moe-jax's back end.")
 _ROUTING = flags.DEFINE_enum("routing", "uniform", ROUTINGS, "How tokens spread over experts.")
+_TRAIN = flags.DEFINE_bool("train", False, "Add the gradients of x, routing weights and matrices.")
 _BASELINES = flags.DEFINE_list(
     "baselines", None, "Of ragged_dot and tokamax; empty for none. Default: those installed."
 )
@@ -75,6 +76,7 @@ def _workload(has_gpu: bool) -> Workload:
         activation=_ACTIVATIONS[_ACTIVATION.value],
         routing=_ROUTING.value,
         weight_format=_DTYPE.value if _DTYPE.value in SCHEMES else None,
+        is_training=_TRAIN.value,
     )
     _checks.count("--experts", workload.experts, most=_checks.MAX_EXPERTS)
     _checks.count("--top_k", workload.top_k, most=workload.experts)
@@ -129,7 +131,8 @@ def main(argv: Sequence[str]) -> int:
     print(
         f"layer:    {workload.experts} experts, top-{workload.top_k}, hidden {workload.hidden}, "
         f"intermediate {workload.intermediate}, {workload.weight_format or workload.dtype}, "
-        f"{_ACTIVATION.value}, {workload.routing} routing"
+        f"{_ACTIVATION.value}, {workload.routing} routing, "
+        f"{'forward and backward' if workload.is_training else 'forward'}"
     )
     if not has_gpu:
         print("note:     no GPU found, so the default sizes are small and times are the host's")

@@ -13,6 +13,7 @@ _COLUMNS = {
     "TFLOP/s": ">8",
     "GB/s": ">7",
     "of limit": ">8",
+    "peak MB": ">8",
     "error": ">7",
     "status": "",
 }
@@ -38,11 +39,12 @@ class Result:
     error: float | None = None  # ‖result − reference‖ / ‖reference‖
     flops: float = 0
     nbytes: float = 0
+    peak_bytes: int | None = None  # Of one call: its arguments, results and scratch.
 
     def row(self, limits: Limits) -> str:
         name = str(self.tokens), self.implementation
         if self.microseconds is None:
-            return _line(*name, *["-"] * 7, f"{self.status}: {self.reason}")
+            return _line(*name, *["-"] * 8, f"{self.status}: {self.reason}")
         seconds = self.microseconds / 1e6
         return _line(
             *name,
@@ -52,6 +54,7 @@ class Result:
             _rate(self.flops / seconds / 1e12),
             _rate(self.nbytes / seconds / 1e9),
             f"{limits.microseconds(self.flops, self.nbytes) / self.microseconds:.1%}",
+            "-" if self.peak_bytes is None else f"{self.peak_bytes / 1e6:,.0f}",
             f"{self.error:.1e}",
             self.status,
         )

@@ -20,6 +20,9 @@ from moe_jax._quant.array import rounds_activations
 _TOLERANCES = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 2e-3}
 _ROUNDED_ACTIVATIONS_SLACK = 2  # A last-bit difference can flip an activation's fp8 code.
 _BASELINE_SLACK = 2  # The baselines round once more than moe-jax does, before the activation.
+_GRADIENT_SLACK = 2  # Gradients go through the roundings of both passes.
+
+type Layer = Callable[..., jax.Array]  # Takes x, ids, routing weights, and matrices.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,19 +42,27 @@ class Case:
         return self.workload.make_routes(self.tokens)
 
     @functools.cached_property
-    def expected(self) -> jax.Array:
+    def expected(self) -> Any:
         """For the last routing, whose call runs on whatever the others left in memory."""
-        x, activation = self.x.astype(jnp.float32), self.workload.activation
-        return moe_jax.apply_experts(
-            x, *self.routes[-1], self.experts, activation, backend="reference"
-        )
+        reference = jax.jit(self._step(self._ours("reference")))
+        return reference(self.x.astype(jnp.float32), *self.routes[-1], self.experts)
+
+    def _ours(self, backend: str) -> Layer:
+        activation = self.workload.activation
+        return functools.partial(moe_jax.apply_experts, activation=activation, backend=backend)
+
+    def _step(self, layer: Layer) -> Callable[..., Any]:
+        """What is timed. In training, x also stands in for the output's gradient."""
+        is_frozen = self.workload.weight_format is not None
+
+        def train(x: jax.Array, ids: jax.Array, weights: jax.Array, matrices: Any) -> Any:
+            y, pull_back = jax.vjp(lambda x, w, m: layer(x, ids, w, m), x, weights, matrices)
+            return y, *pull_back(x)[: 2 if is_frozen else 3]
+
+        return train if self.workload.is_training else layer
 
     def results(self, backend: str, baseline_names: Sequence[str]) -> Iterator[Result]:
-        ours = functools.partial(
-            moe_jax.apply_experts, activation=self.workload.activation, backend=backend
-        )
-        slack = _ROUNDED_ACTIVATIONS_SLACK if rounds_activations(self.experts.w_up) else 1
-        yield self._attempt("moe_jax", lambda name: self._layer(name, ours, self.experts, slack))
+        yield self._attempt("moe_jax", lambda name: self._moe_jax(name, backend))
         yield self._attempt("router alone", lambda name: self._router(name, backend))
         for name in baseline_names:
             result = self._attempt(name, self._baseline)
@@ -65,21 +76,29 @@ class Case:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             return Result(self.tokens, name, "failed", reason)
 
+    def _moe_jax(self, name: str, backend: str) -> Result:
+        slack = _ROUNDED_ACTIVATIONS_SLACK if rounds_activations(self.experts.w_up) else 1
+        return self._layer(name, self._ours(backend), self.experts, self.expected, slack)
+
     def _baseline(self, name: str) -> Result:
         ragged_dot = baselines.load_ragged_dot(name)
         layer = functools.partial(baselines.ragged_layer, ragged_dot, self.workload.activation)
         require_memory(2 * self.experts.w_up.nbytes)
-        return self._layer(name, layer, baselines.fuse(self.experts), _BASELINE_SLACK)
+        matrices, expected = baselines.fuse(self.experts), self.expected
+        if self.workload.is_training:
+            expected = *expected[:-1], baselines.fuse(expected[-1])
+        return self._layer(name, layer, matrices, expected, _BASELINE_SLACK)
 
-    def _layer(
-        self, name: str, layer: Callable[..., jax.Array], weights: Any, slack: int
-    ) -> Result:
-        expected = self.expected
-        y, microseconds = _time_in_sequence(layer, self.x, self.routes, weights)
-        error = _relative_error(y, expected)
+    def _layer(self, name: str, layer: Layer, matrices: Any, expected: Any, slack: int) -> Result:
+        step, peak_bytes = self._step(layer), None
+        actual, microseconds = _time_in_sequence(step, self.x, self.routes, matrices)
+        if self.workload.is_training:
+            slack *= _GRADIENT_SLACK
+            peak_bytes = _peak_bytes(step, self.x, *self.routes[0], matrices)
+        error = _relative_error(actual, expected)
         status = "passed" if error < slack * _TOLERANCES[self.workload.dtype.name] else "incorrect"
         work = self.workload.flops(self.tokens), self.workload.active_bytes(self.routes)
-        return Result(self.tokens, name, status, "", microseconds, error, *work)
+        return Result(self.tokens, name, status, "", microseconds, error, *work, peak_bytes)
 
     def _router(self, name: str, backend: str) -> Result:
         """The router's matmul and top-k, which the other rows leave out."""
@@ -127,7 +146,19 @@ def _time_in_sequence(
     return program()[-1], microseconds
 
 
-def _relative_error(actual: jax.Array, expected: jax.Array) -> float:
-    wanted = np.asarray(expected, np.float64)
-    distance = np.linalg.norm(np.asarray(actual, np.float64) - wanted)
-    return float(distance / np.maximum(np.linalg.norm(wanted), np.finfo(np.float32).tiny))
+def _peak_bytes(function: Callable[..., Any], *arguments: Any) -> int | None:
+    if (memory := jax.jit(function).lower(*arguments).compile().memory_analysis()) is None:
+        return None
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
+def _relative_error(actual: Any, expected: Any) -> float:
+    """The largest of any array in the two trees."""
+    return float(np.max(jax.tree.leaves(jax.tree.map(_error_of_array, actual, expected))))
+
+
+@jax.jit
+def _error_of_array(actual: jax.Array, expected: jax.Array) -> jax.Array:
+    wanted = expected.astype(jnp.float32).ravel()
+    distance = jnp.linalg.norm(actual.astype(jnp.float32).ravel() - wanted)
+    return distance / jnp.maximum(jnp.linalg.norm(wanted), jnp.finfo(jnp.float32).tiny)

@@ -54,6 +54,7 @@ class Workload:
     activation: ActivationLike
     routing: str
     weight_format: str | None = None  # If set, `dtype` is only the tokens'.
+    is_training: bool = False  # Whether the backward pass follows the forward one.
 
     @property
     def is_gated(self) -> bool:
@@ -73,13 +74,18 @@ class Workload:
         leaves = jax.tree.leaves(self.abstract_experts)
         return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / self.experts
 
+    @property
+    def passes(self) -> int:
+        """Matmuls per matrix: for the output, the input's gradient, and its own if it has one."""
+        return 1 if not self.is_training else 2 if self.weight_format else 3
+
     def flops(self, tokens: int) -> int:
-        return 2 * tokens * self.top_k * self.expert_size
+        return 2 * self.passes * tokens * self.top_k * self.expert_size
 
     def active_bytes(self, routes: list[Route]) -> float:
         """The weights of the experts that get a token, averaged over `routes`."""
         active = sum(len(np.unique(ids)) for ids, _ in routes) / len(routes)
-        return active * self.expert_bytes
+        return self.passes * active * self.expert_bytes
 
     def make_experts(self) -> moe_jax.Experts:
         def matrix(seed: int, inputs: int, outputs: int) -> Any:

@@ -65,6 +65,7 @@ def apply_experts(
 ) -> jax.Array:
     slot_weights = jnp.ones(ids.shape, jnp.float32) if weights is None else weights
 
+    @jax.checkpoint  # Or the gradient would hold every token's activations for every expert.
     def add_expert(y: jax.Array, item: tuple[jax.Array, Experts]) -> tuple[jax.Array, None]:
         index, expert = item
         chosen = ids == index

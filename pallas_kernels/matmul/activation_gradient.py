@@ -23,6 +23,8 @@ from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.store import Staging
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
 
+# Columns that the gradient's epilogue takes at a time: a whole chunk would spill registers.
+_PIECE = 32
 _jit = functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation"))
 
 
@@ -68,25 +70,27 @@ def activation_gradient(
         epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
     ) -> None:
         share, dots = epilogue.share_of(tile), jnp.float32(0)
-        for i, gradient in enumerate(products):
-            column = share.column + i * CHUNK
-            # A chunk past the edge has a gradient of zero; it must only not read out of bounds.
-            at = pl.ds(share.row, CHUNK), pl.ds(jnp.minimum(column, columns - CHUNK), CHUNK)
-            arguments = [
+
+        def load_saved(offset: int) -> list[jax.Array]:
+            # A piece past the edge has a gradient of zero; it must only not read out of bounds.
+            column = jnp.minimum(share.column + offset, columns - _PIECE)
+            at = pl.ds(share.row, CHUNK), pl.ds(column, _PIECE)
+            return [
                 plgpu.load(saved_gmem.at[at], layout=plgpu.Layout.WGMMA, optimized=False)
                 for saved_gmem in epilogue.operands.saved
             ]
-            result, *slopes = _value_and_slopes(
-                activation, *(a.astype(jnp.float32) for a in arguments)
-            )
-            dots += (gradient * result).sum(1)
+
+        saved = load_saved(0)
+        for offset in range(0, tactic.tile_columns, _PIECE):
+            chunk, start = divmod(offset, CHUNK)
+            gradient = products[chunk][:, start : start + _PIECE]
+            result, *slopes = _value_and_slopes(activation, *(a.astype(jnp.float32) for a in saved))
+            dots = lax.optimization_barrier(dots + (gradient * result).sum(1))
             gradient, result = epilogue.scale_rows(share, [gradient, result])
-            chunks = [*(gradient * slope for slope in slopes), result]
-            # Rounding all of them before the first store halves the registers that they hold.
-            chunks = lax.optimization_barrier([chunk.astype(dtype) for chunk in chunks])
-            targets = *out.of_arguments, out.scaled_activation
-            for chunk, out_gmem in zip(chunks, targets, strict=True):
-                staging.send(chunk, out_gmem, share.row, column)
+            pieces = [*(gradient * slope for slope in slopes), result]
+            targets = [*out.of_arguments, out.scaled_activation]
+            saved = load_saved(offset + _PIECE)  # Before the stores, to overlap them.
+            staging.send_together(pieces, targets, share.row, share.column + offset)
         own_rows = share.row + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
         column_tile = lax.div(tile.column, jnp.int32(tactic.tile_columns))
         ptx.put(out.of_scales, own_rows, column_tile, values=dots, layout=PER_ROW)
@@ -94,8 +98,9 @@ def activation_gradient(
     like_saved = shaped((rows, columns), dtype)
     of_scales = shaped((rows, pl.cdiv(columns, tactic.tile_columns)), jnp.float32)
     outputs = ActivationGradient((like_saved,) * len(operands.saved), like_saved, of_scales)
+    staging = Staging.scratch(tactic, dtype, buffers=len(operands.saved) + 1, width=_PIECE)
     result: ActivationGradient = launch_matmul(
-        operands, tactic, gpu, finish, outputs, "moe_activation_gradient"
+        operands, tactic, gpu, finish, outputs, "moe_activation_gradient", staging
     )
     return result
 

@@ -71,9 +71,15 @@ def tiled_matmul(
 
 
 def launch_matmul(
-    operands: Operands, tactic: Tactic, gpu: Gpu, finish: Finish, outputs: Any, name: str
+    operands: Operands,
+    tactic: Tactic,
+    gpu: Gpu,
+    finish: Finish,
+    outputs: Any,
+    name: str,
+    staging: Any = None,
 ) -> Any:
-    """`outputs` is a pytree of shapes. The first one's dtype is that of the staging buffers."""
+    """`outputs` is a pytree of shapes. By default, staging buffers have the first one's dtype."""
     loop_type, columns = loop_for(operands), operands.columns
 
     def body(
@@ -100,7 +106,7 @@ def launch_matmul(
                 products = loop.multiply(i * loop.steps, tile, consumer)
                 finish(epilogue, tile, products, Staging(staging_smem, consumer), out)
 
-        specialize(produce, consume, tactic.consumers)
+        specialize(produce, consume, tactic)
 
     return launch(
         body,
@@ -110,7 +116,7 @@ def launch_matmul(
         blocks=min(gpu.sms, len(operands.table.expert) * pl.cdiv(columns, tactic.tile_columns)),
         warpgroups=tactic.consumers + 1,
         scratch={
-            "staging_smem": Staging.scratch(tactic, jax.tree.leaves(outputs)[0].dtype),
+            "staging_smem": staging or Staging.scratch(tactic, jax.tree.leaves(outputs)[0].dtype),
             **loop_type.scratch(operands, tactic),
         },
         approx_math=True,

@@ -16,8 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.common import Ref
-
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
+from pallas_kernels.matmul.tactic import Tactic
 
 type Copy = tuple[Ref, Ref]  # A source in global memory, and a target in shared memory.
 
@@ -116,19 +115,21 @@ class Ring:
         plgpu.barrier_arrive(self.filled.at[self.stage(step)])
 
 
-def specialize(produce: Callable[[], None], consume: Callable[[], Any], consumers: int) -> None:
+def specialize(produce: Callable[[], None], consume: Callable[[], Any], tactic: Tactic) -> None:
     """Runs `consume` on the first warpgroups, and `produce` on the last."""
+    # Three warpgroups start with 168 registers a thread. The producer keeps enough for the
+    # addresses of its rows, and gives the rest to the consumers.
+    kept, given = (40, 232) if tactic.tile_rows <= 128 else (56, 224)
 
     def producer() -> None:
-        # Three warpgroups start with 168 registers a thread. The consumers need more.
-        if consumers == 2:
-            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        if tactic.consumers == 2:
+            plgpu.set_max_registers(kept, action="decrease")
         produce()
 
     def consumer() -> None:
-        if consumers == 2:
-            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        if tactic.consumers == 2:
+            plgpu.set_max_registers(given, action="increase")
         consume()
         plgpu.wait_smem_to_gmem(0)
 
-    lax.cond(lax.axis_index("warpgroup") == consumers, producer, consumer)
+    lax.cond(lax.axis_index("warpgroup") == tactic.consumers, producer, consumer)

@@ -40,11 +40,11 @@ class Staging:
         self._smem, self._consumer, self._turns = staging_smem, consumer, itertools.count()
 
     @staticmethod
-    def scratch(tactic: Tactic, dtype: Any) -> Any:
+    def scratch(tactic: Tactic, dtype: Any, buffers: int | None = None, width: int = CHUNK) -> Any:
         if dtype == jnp.float32:  # Its pieces are wide enough to go straight from registers.
             return None
-        shape = tactic.consumers, tactic.staging_buffers, tactic.consumer_rows, CHUNK
-        return plgpu.SMEM(shape, dtype, transforms=row_tiling(dtype, CHUNK))
+        shape = tactic.consumers, buffers or tactic.staging_buffers, tactic.consumer_rows, width
+        return plgpu.SMEM(shape, dtype, transforms=row_tiling(dtype, width))
 
     def stage(self, values: jax.Array, transpose: bool) -> Ref:
         """Writes an accumulator-shaped array to the next buffer, and returns that."""
@@ -72,6 +72,19 @@ class Staging:
         buffer_smem = self.stage(values, transpose)
         target = out_gmem.at[pl.ds(row, buffer_smem.shape[0]), pl.ds(column, CHUNK)]
         plgpu.copy_smem_to_gmem(buffer_smem, target)
+
+    def send_together(
+        self, pieces: list[jax.Array], outs_gmem: list[Ref], row: jax.Array, column: jax.Array
+    ) -> None:
+        """Stores a piece of each output, through a buffer each. Do not mix it with `send`."""
+        buffers_smem = [self._smem.at[self._consumer, i] for i in range(len(pieces))]
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for piece, buffer_smem in zip(pieces, buffers_smem, strict=True):
+            buffer_smem[...] = piece.astype(buffer_smem.dtype)
+        plgpu.commit_smem()
+        at = pl.ds(row, pieces[0].shape[0]), pl.ds(column, pieces[0].shape[1])
+        for buffer_smem, out_gmem in zip(buffers_smem, outs_gmem, strict=True):
+            plgpu.copy_smem_to_gmem(buffer_smem, out_gmem.at[at])
 
 
 @dataclasses.dataclass(frozen=True)

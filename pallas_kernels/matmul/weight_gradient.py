@@ -105,9 +105,7 @@ def weight_gradient(
                 row, column = reversed(place) if transpose else place
                 staging.send(values, out_gmem.at[tile.expert], row, column, transpose)
 
-        specialize(
-            lambda: ring.close(each_tile(load)), lambda: each_tile(multiply), tactic.consumers
-        )
+        specialize(lambda: ring.close(each_tile(load)), lambda: each_tile(multiply), tactic)
 
     x_shape = tactic.stages, tactic.consumers, CHUNK, CHUNK
     padded_shape = tactic.stages, CHUNK, tactic.tile_columns

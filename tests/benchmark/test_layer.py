@@ -1,6 +1,7 @@
 import dataclasses
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -47,6 +48,25 @@ def test_other_settings(run):
     status, output = run("--dtype=FP16", "--activation=relu2", "--routing=skewed", "--backend=xla")
     assert status == 0
     assert "float16, relu2, skewed routing" in output
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+def test_training_checks_the_gradients_and_reports_memory(run, dtype):
+    status, output = run("--train", f"--dtype={dtype}", "--baselines=ragged_dot")
+    assert status == 0
+    assert "forward and backward" in output
+    assert row(output, "moe_jax").split()[-3].isdecimal()
+
+
+def test_a_wrong_gradient_fails_the_run(run, monkeypatch):
+    honest = moe_jax.apply_experts
+
+    def frozen_weights(x, ids, weights, *args, backend, **kwargs):
+        weights = weights if backend == "reference" else jax.lax.stop_gradient(weights)
+        return honest(x, ids, weights, *args, backend=backend, **kwargs)
+
+    monkeypatch.setattr(moe_jax, "apply_experts", frozen_weights)
+    assert row(run("--train")[1], "moe_jax").endswith("incorrect")
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "int4"])
@@ -115,7 +135,7 @@ def test_bad_flags_give_one_line(run, argument, message):
 def test_a_rows_figures():
     nbytes = OLMOE.active_bytes(OLMOE.make_routes(8192))
     result = Result(8192, "moe_jax", "passed", "", 1500.0, 3e-3, OLMOE.flops(8192), nbytes)
-    expected = "8192 moe_jax 1,500.0 1,600.0 5,461,333 550 537 73.3% 3.0e-03 passed"
+    expected = "8192 moe_jax 1,500.0 1,600.0 5,461,333 550 537 73.3% - 3.0e-03 passed"
     assert result.row(H100).split() == expected.split()
 
 

@@ -9,23 +9,11 @@ from flax import nnx
 
 import moe_jax
 from pallas_kernels import Operands, Tactic, TileTable, tiled_matmul
-from tests.support.compiler import compile_for_h100
+from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.tactics import FORMS, TACTICS
 from tests.support.targets import H100
 
 pytestmark = pytest.mark.compile
-
-
-def spec(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def assert_clean(report, *names):
-    assert sorted(kernel.name for kernel in report.kernels) == sorted(f"moe_{n}" for n in names)
-    for kernel in report.kernels:
-        assert (kernel.spill_bytes, kernel.warnings) == (0, []), kernel.name
-        # ptxas may move a read-only load above the wait for the kernel that writes its data.
-        assert "ld.global.nc" not in kernel.ptx
 
 
 def compile_matmul(matrices, tactic):

@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic_core
@@ -89,6 +90,18 @@ def compile_for_h100(function, *args, axis_type=None):
             compiled = lowered.compile()
         kernels = [_read_kernel(log) for log in sorted(Path(folder).glob("*.ptxas"))]
     return Report(kernels, compiled.memory_analysis().temp_size_in_bytes, compiled.as_text())
+
+
+def spec(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def assert_clean(report, *names):
+    assert sorted(kernel.name for kernel in report.kernels) == sorted(f"moe_{n}" for n in names)
+    for kernel in report.kernels:
+        assert (kernel.spill_bytes, kernel.warnings) == (0, []), kernel.name
+        # ptxas may move a read-only load above the wait for the kernel that writes its data.
+        assert "ld.global.nc" not in kernel.ptx
 
 
 def _salt_kernel_hashes(lowered):
