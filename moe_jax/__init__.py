@@ -3,6 +3,7 @@
 from moe_jax import linen
 from moe_jax._activations import ClampedSwiGLU
 from moe_jax._aux import Aux
+from moe_jax._balance import update_selection_bias
 from moe_jax._checkpoints import load_layer
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, grouped_matmul, route
@@ -30,4 +31,5 @@ __all__ = [
     "load_layer",
     "quantize",
     "route",
+    "update_selection_bias",
 ]

@@ -19,8 +19,7 @@ SWIZZLE_BYTES = 128  # The widest row that shared memory swizzles.
 
 
 def _swizzled_tiles(rows: int, width: int, item_bytes: int) -> tuple[Any, ...]:
-    tiling: Any = plgpu.TilingTransform
-    return tiling((rows, width)), plgpu.SwizzleTransform(width * item_bytes)
+    return plgpu.TilingTransform((rows, width)), plgpu.SwizzleTransform(width * item_bytes)  # type: ignore[abstract]
 
 
 def row_tiling(dtype: DTypeLike, width: int | None = None) -> tuple[Any, ...]:

@@ -54,7 +54,8 @@ def round_mx(values: jax.Array, layout: Layout) -> jax.Array:
     else:
         is_first = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout) < MX_BLOCK
         halves = jnp.where(is_first, magnitudes, 0), jnp.where(is_first, 0, magnitudes)
-        largest = jnp.where(is_first, *(along(half.max(1), shape, 0, layout) for half in halves))
+        first, second = (along(half.max(1), shape, 0, layout) for half in halves)
+        largest = jnp.where(is_first, first, second)
     # The largest lands in e4m3's top binade, which ends at 1.75. The lowest is 14 further down.
     top = _binade(largest)
     clipped = jnp.minimum(jnp.maximum(values, -1.75 * top), 1.75 * top)

@@ -33,13 +33,15 @@ def choose_tactic(
     # takes most of the time.
     busy_rows = math.inf if is_training else busy_expert_rows(rows, experts)
     heights = (CHUNK,) if coding.kind == "fp8" else _DECODE_ROWS
-    tile_rows = next((height for height in heights if busy_rows <= height), _LARGE_ROWS)
+    # Each decoded weight should serve as many rows as the registers allow.
+    tallest = _DECODE_ROWS[-1] if coding.is_packed else _LARGE_ROWS
+    tile_rows = next((height for height in heights if busy_rows <= height), tallest)
 
     # Wide tiles read the rows less often, which matters once they are tall. Narrow ones keep
     # every SM busy when the work is small.
     widest, narrowest = _WIDEST // matrices, CHUNK
     if coding.is_packed:  # Decoding takes two consumers to keep up with memory.
-        swap, narrowest, depth = True, 2 * CHUNK, 2 * CHUNK if tile_rows <= 64 else CHUNK
+        swap, narrowest, depth = True, 2 * CHUNK, _packed_depth(tile_rows, inputs, coding)
     elif coding.kind == "fp8":  # The epilogue needs whole blocks to find their scales.
         swap, narrowest, depth = False, FP8_BLOCK if coding.group else CHUNK, FP8_BLOCK
     else:
@@ -58,3 +60,9 @@ def choose_tactic(
     band_tiles = max(_MIN_BAND_TILES, gpu.l2_bytes // 2 // row_tile_bytes)
     tactic = Tactic(tile_rows, tile_columns, MIN_STAGES, consumers, swap, band_tiles, depth)
     return tactic.with_most_stages(matrices, gpu.smem_bytes, coding)
+
+
+def _packed_depth(tile_rows: int, inputs: int, coding: Coding) -> int:
+    """Deep steps wait on barriers less often, but shared memory must still hold a few."""
+    deepest = 256 if (tile_rows, coding.bits) == (16, 4) else 128 if tile_rows <= 96 else CHUNK
+    return next(depth for depth in (256, 128, CHUNK) if depth <= min(deepest, inputs))

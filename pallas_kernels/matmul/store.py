@@ -68,10 +68,11 @@ class Staging:
         column: jax.Array,
         transpose: bool = False,
     ) -> None:
-        """Stores a whole chunk by TMA, which drops one that is past the edge."""
+        """Stores a whole chunk by TMA, unless it is past the edge."""
         buffer_smem = self.stage(values, transpose)
         target = out_gmem.at[pl.ds(row, buffer_smem.shape[0]), pl.ds(column, CHUNK)]
-        plgpu.copy_smem_to_gmem(buffer_smem, target)
+        # TMA checks bounds, but Mosaic hides from it an axis that is just one chunk long.
+        plgpu.copy_smem_to_gmem(buffer_smem, target, predicate=column < out_gmem.shape[1])
 
     def send_together(
         self, pieces: list[jax.Array], outs_gmem: list[Ref], row: jax.Array, column: jax.Array

@@ -40,6 +40,13 @@ def test_many_tokens_in_float16_with_the_weight_on_the_input(backend, weight_for
 
 
 @on(CARD)
+@pytest.mark.parametrize("name", ["fp8", "fp8_block", "int4"])
+@pytest.mark.parametrize("tokens", [9, 170])
+def test_matrices_smaller_than_a_tile_or_a_step(backend, name, tokens):
+    check(backend, quantize(random_experts(2, bias=True), name), tokens)
+
+
+@on(CARD)
 @pytest.mark.parametrize("name", ["fp8", "fp8_block", "mxfp4", "mxfp4_fp8"])
 @pytest.mark.parametrize("tokens", [150, 3000])
 def test_real_ragged_sizes_with_no_gate(backend, name, tokens):

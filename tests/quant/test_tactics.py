@@ -14,8 +14,7 @@ from tests.support.data import random_experts
 from tests.support.formats import FORMATS, name_of
 from tests.support.targets import CARD, on
 
-# With 32 experts and top-4, these token counts get tiles of 16, 32, 48, 64, 96, 128 and 160 rows,
-# and then the form for large batches.
+# With 32 experts and top-4, these token counts get every tile height.
 _TOKENS = 1, 32, 128, 256, 350, 512, 768, 1000, 8192
 _QUICK = {("fp8", 1), ("fp8_block", 8192), ("int4+zero", 1000), ("mxfp4_fp8", 32)}
 

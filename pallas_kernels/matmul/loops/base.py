@@ -51,6 +51,8 @@ class MainLoop(abc.ABC):
         dtype, weights = operands.x.dtype, cls.weights_scratch(operands, tactic)
         width = SWIZZLE_BYTES // dtype.itemsize
         parts = tactic.depth // width
+        # Mosaic hides from TMA an axis that is just one part long, so a second would not be zero.
+        assert parts == 1 or operands.x.shape[1] > width
         x_shape = tactic.stages, parts, tactic.tile_rows, width
         copies = len(operands.weights) * len(jax.tree.leaves(weights))
         copies += 1 if operands.copies_rows else parts
@@ -73,7 +75,7 @@ class MainLoop(abc.ABC):
             dataclasses.replace(self, operands=term)._load_term(first_step + i * steps, tile)
 
     def _load_term(self, first_step: jax.Array, tile: Tile) -> None:
-        x_gmem, (_, parts, height, width) = self.operands.x, self.x_smem.shape
+        x_gmem, (parts, height, width) = self.operands.x, self.x_smem.shape[1:]
         rows = None
         if self.operands.copies_rows:
             rows = self.operands.source_rows(tile, *ptx.row_offsets(height))

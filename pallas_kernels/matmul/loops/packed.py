@@ -85,7 +85,7 @@ class PackedLoop(MainLoop):
         zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
         totals = lax.fori_loop(0, self.steps, accumulate, zeros)
         return [
-            total * (along(factor, total.shape, 0) if jnp.ndim(factor) else factor)
+            total * (along(factor, total.shape, 0) if factor.ndim else factor)
             for total, factor in zip(totals, factors, strict=True)
         ]
 
@@ -108,7 +108,7 @@ class PackedLoop(MainLoop):
         coding, dtype = self.operands.coding, self.operands.x.dtype
         return decode.operands(coding, self.tactic.depth, dtype, words_of, group_of)
 
-    def _factor(self, tile: Tile, i: int, column: jax.Array) -> jax.Array | float:
+    def _factor(self, tile: Tile, i: int, column: jax.Array) -> jax.Array:
         """What decoding left out of 64 columns of matrix i: a number, or one for each."""
         weights = self.operands.weights[i]
         factor = decode.shortfall(weights.coding, self.operands.x.dtype)
@@ -119,4 +119,4 @@ class PackedLoop(MainLoop):
             first = jnp.minimum(tile.column + column, weights.scales.shape[2] - CHUNK)
             scales_gmem = weights.scales.at[tile.expert, 0, pl.ds(first, CHUNK)]
             return plgpu.load(scales_gmem, layout=PER_ROW, optimized=False)
-        return factor
+        return jnp.float32(factor)
