@@ -9,7 +9,8 @@ if not (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()):  # The se
     # With no driver, the CUDA plugin loads only if it is not asked for a device.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the card.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # It would outlast the tests.
+# Tuning and compiling XLA's own matmuls would outlast the tests.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
 

@@ -44,7 +44,9 @@ class Case:
     @functools.cached_property
     def expected(self) -> Any:
         """For the last routing, whose call runs on whatever the others left in memory."""
-        reference = jax.jit(self._step(self._ours("reference")))
+        # XLA would spend minutes tuning float32 matmuls that run once.
+        options = {"xla_gpu_enable_triton_gemm": False}
+        reference = jax.jit(self._step(self._ours("reference")), compiler_options=options)
         return reference(self.x.astype(jnp.float32), *self.routes[-1], self.experts)
 
     def _ours(self, backend: str) -> Layer:

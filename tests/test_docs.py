@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/layer.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/layer.md", "docs/quantization.md", "docs/training.md"]
+)
 def test_examples_run(page):
     text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
     namespace = {}
