@@ -8,6 +8,7 @@ from moe_jax._checkpoints import load_layer
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, grouped_matmul, route
 from moe_jax._layer import MoE, SelectionBias
+from moe_jax._parallel.config import Parallel
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._quant.convert import dequantize, quantize
 from moe_jax._quant.format import WeightFormat
@@ -20,6 +21,7 @@ __all__ = [
     "Experts",
     "Frozen",
     "MoE",
+    "Parallel",
     "QuantizedArray",
     "RoutingRule",
     "SelectionBias",

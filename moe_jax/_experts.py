@@ -1,6 +1,7 @@
 """The weights of a set of experts."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +20,9 @@ AXES = {
     "b_up": "EI",
     "b_down": "EH",
 }
+
+# For an array's name: into how many parts a `shard_map` has split each of its axes.
+type Shards = Callable[[str], tuple[int, ...]]
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +67,20 @@ def up_projections(experts: Experts) -> list[tuple[Matrix, jax.Array | None]]:
     return [*gate, (experts.w_up, experts.b_up)]
 
 
-def checked_experts(experts: Experts, activation: ActivationLike) -> Experts:
+def whole_sizes(w_up: Matrix, shards: Shards | None) -> dict[str, int]:
+    """E, H and I of the whole layer."""
+    parts = shards("w_up") if shards else (1, 1, 1)
+    return {axis: size * n for axis, size, n in zip("EHI", w_up.shape, parts, strict=True)}
+
+
+def shape_of(name: str, sizes: dict[str, int], shards: Shards | None) -> tuple[int, ...]:
+    parts = shards(name) if shards else (1, 1, 1)
+    return tuple(sizes[axis] // n for axis, n in zip(AXES[name], parts, strict=False))
+
+
+def checked_experts(
+    experts: Experts, activation: ActivationLike, shards: Shards | None = None
+) -> Experts:
     """Returns `experts` with JAX arrays in it, or raises.
 
     The constructor cannot check, because a pytree must take any leaves: specs, masks, stacks.
@@ -88,11 +105,11 @@ def checked_experts(experts: Experts, activation: ActivationLike) -> Experts:
         if getattr(experts, name) is not None or name in ("w_up", "w_down")
     }
     _checks.rank("experts.w_up", arrays["w_up"], 3, "[E, H, I]")
-    sizes = dict(zip("EHI", arrays["w_up"].shape, strict=True))
+    sizes = whole_sizes(arrays["w_up"], shards)
     _checks.count("E, the number of experts,", sizes["E"], most=_checks.MAX_EXPERTS)
     _checks.count("H, the hidden size of experts.w_up,", sizes["H"])
     _checks.count("I, the intermediate size of experts.w_up,", sizes["I"])
     for name, array in arrays.items():
-        expected = tuple(sizes[axis] for axis in AXES[name])
+        expected = shape_of(name, sizes, shards)
         _checks.shape(f"experts.{name}", array, expected, f"[{', '.join(AXES[name])}]")
     return dataclasses.replace(experts, **arrays)

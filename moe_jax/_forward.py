@@ -13,7 +13,10 @@ from moe_jax._activations import resolve_activation
 from moe_jax._aux import Aux, measure
 from moe_jax._backends import reference, xla
 from moe_jax._experts import Experts
-from moe_jax._functions import apply_experts, route
+from moe_jax._functions import apply_and_count, route
+from moe_jax._meshes import shard_like
+from moe_jax._parallel.layout import Layout
+from moe_jax._parallel.tokens import over_tokens
 from moe_jax._parameters import SHARED, check_arrays, experts_in
 from moe_jax._quant.array import common_dtype, is_quantized
 from moe_jax._settings import Settings
@@ -35,14 +38,17 @@ class Forward:
         settings = self.settings
         _checks.flag("return_aux", return_aux)
         x, mask = self._masked(x, mask)
+        given = None if routes is None else _checked_routes(routes, x)
+        if (layout := settings.layout) is not None and not layout.is_on_shard:
+            return self._call_on_shards(layout, x, mask, given, return_aux)
         logits = self._logits(x)
-        ids, weights = self._choose(logits) if routes is None else _checked_routes(routes, x)
+        ids, weights = self._choose(logits) if given is None else given
         ids = _only_tokens(mask, ids, -1)
 
         x = x.astype(
             common_dtype(x, self.arrays["w_up"]) if settings.dtype is None else settings.dtype
         )
-        y = apply_experts(
+        y, dropped = apply_and_count(
             x,
             ids,
             weights,
@@ -50,13 +56,37 @@ class Forward:
             settings.activation,
             settings.routing.weight_input,
             settings.backend,
+            settings.parallel,
         )
         if settings.shared_intermediate_size:
             y = (y + _only_tokens(mask, self._shared_expert(x), 0)).astype(y.dtype)
-        return (y, measure(logits, ids, mask, settings.routing)) if return_aux else y
+        axes = () if layout is None else layout.token_axes
+        return (y, measure(logits, ids, mask, settings.routing, dropped, axes)) if return_aux else y
+
+    def _call_on_shards(
+        self, layout: Layout, x: jax.Array, mask: jax.Array | None, routes: Any, return_aux: bool
+    ) -> jax.Array | tuple[jax.Array, Aux]:
+        def run(x: jax.Array, is_token: jax.Array, extras: Any, arrays: Any) -> tuple[Any, Any]:
+            mask, routes = extras
+            on_shard: Any = Forward(self.settings, arrays)
+            y, aux = on_shard(x, is_token if mask is None else mask, routes, return_aux=True)
+            if not return_aux:
+                return (y, {}), {}
+            totals = dict(vars(aux))
+            return (y, {name: totals.pop(name) for name in ("router_logits", "expert_ids")}), totals
+
+        (y, per_token), totals = over_tokens(layout, run, x, (mask, routes), self.arrays)
+        y = shard_like(y, x, last_axis=True)
+        return (y, Aux(**per_token, **totals)) if return_aux else y
 
     def route(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         x, mask = self._masked(x, mask)
+        if (layout := self.settings.layout) is not None and not layout.is_on_shard:
+
+            def run(x: jax.Array, _: jax.Array, mask: Any, arrays: Any) -> tuple[Any, Any]:
+                return Forward(self.settings, arrays).route(x, mask), ()
+
+            return over_tokens(layout, run, x, mask, self.arrays)[0]
         ids, weights = self._choose(self._logits(x))
         return _only_tokens(mask, ids, -1), _only_tokens(mask, weights, 0)
 
@@ -118,10 +148,15 @@ def _dot_as(dtype: DTypeLike, x: jax.Array, w: jax.Array) -> jax.Array:
     return jnp.dot(x, w, precision=precision, preferred_element_type=jnp.float32).astype(dtype)
 
 
-def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, ArrayLike | None]:
+def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     if not isinstance(routes, tuple | list) or len(routes) != 2:
         raise TypeError(
             "routes must be a pair (ids, weights), as `route` returns, "
             f"but got a value of type {type(routes).__name__}."
         )
-    return _checks.ids("routes' ids", routes[0], x), routes[1]
+    ids = _checks.ids("routes' ids", routes[0], x)
+    if routes[1] is None:
+        return ids, None
+    weights = _checks.floats("routes' weights", routes[1])
+    _checks.shape("routes' weights", weights, ids.shape, "ids.shape")
+    return ids, weights

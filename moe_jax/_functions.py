@@ -1,6 +1,7 @@
 """The public functions: each checks its arguments, then hands them to a back end."""
 
 import contextlib
+import dataclasses
 import math
 from typing import Any
 
@@ -10,10 +11,14 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from moe_jax import _checks
-from moe_jax._activations import ActivationLike, resolve_activation
-from moe_jax._backends import BACKENDS, Problem, choose_backend
+from moe_jax._activations import Activation, ActivationLike, resolve_activation
+from moe_jax._backends import BACKEND_NAMES, BACKENDS, Problem, choose_backend
 from moe_jax._experts import MATRICES, Experts, checked_experts
 from moe_jax._meshes import on_whole_arrays, shard_like
+from moe_jax._parallel.config import Parallel
+from moe_jax._parallel.dispatch.exchange import Routed
+from moe_jax._parallel.layout import Layout
+from moe_jax._parallel.shard import apply_in_parallel
 from moe_jax._quant.array import Matrix, QuantizedArray, checked_matrix, common_dtype, format_of
 from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
 
@@ -89,6 +94,7 @@ def apply_experts(
     activation: ActivationLike = "swiglu",
     weight_input: bool = False,
     backend: str = "auto",
+    parallel: Parallel | None = None,
 ) -> jax.Array:
     """Returns y[t] = Σⱼ weights[t, j] · expert[ids[t, j]](x[t]), in x's dtype.
 
@@ -107,29 +113,68 @@ def apply_experts(
         `ClampedSwiGLU`.
       weight_input: Whether a weight multiplies the expert's input rather than its output.
       backend: "auto", "hopper", "xla" or "reference".
+      parallel: How to spread the work over a mesh. Inside a `jax.shard_map`, the arrays are this
+        device's tokens and shards.
     """
-    experts = checked_experts(experts, activation)
+    return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, parallel)[0]
+
+
+def apply_and_count(
+    x: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike | None,
+    experts: Experts,
+    activation: ActivationLike,
+    weight_input: bool,
+    backend: str,
+    parallel: Parallel | None,
+) -> tuple[jax.Array, jax.Array]:
+    """`apply_experts`, and the number of pairs that were dropped."""
+    layout = None if parallel is None else Layout.of(parallel)
+    experts = checked_experts(experts, activation, layout and layout.manual_shards)
     x = _checks.floats("x", x)
-    _checks.last_axis("x", x, experts.hidden_size, "H")
+    _checks.last_axis("x", x, experts.hidden_size * _hidden_shards(layout), "H")
     ids = _checks.ids("ids", ids, x)
     weights = None if weights is None else _checks.floats("weights", weights).astype(jnp.float32)
     if weights is not None:
         _checks.shape("weights", weights, ids.shape, "ids.shape")
     _checks.flag("weight_input", weight_input)
-    stages = BACKENDS[choose_backend(backend, experts_problem(x.dtype, experts))]
+    _checks.choice("backend", backend, BACKEND_NAMES)
+    pipeline = Pipeline(resolve_activation(activation), bool(weight_input), backend)
+    none_dropped = jnp.zeros((), jnp.int32)
     if ids.size == 0:
-        return jnp.zeros_like(x)
+        choose_backend(backend, experts_problem(x.dtype, experts))
+        return jnp.zeros_like(x), none_dropped
 
-    def run(
-        x: jax.Array, routes: tuple[jax.Array, jax.Array | None], experts: Experts
-    ) -> jax.Array:
-        ids, weights = jax.tree.map(_as_rows, routes)
-        y = stages.apply_experts(
-            _as_rows(x), ids, weights, experts, resolve_activation(activation), bool(weight_input)
+    if layout is not None:
+        y, dropped = apply_in_parallel(layout, pipeline, Routed(x, ids, weights), experts)
+        return shard_like(y, x, last_axis=True), dropped
+
+    def run(routed: Routed, experts: Experts) -> jax.Array:
+        return pipeline(jax.tree.map(_as_rows, routed), experts).reshape(x.shape)
+
+    y = on_whole_arrays(run, Routed(x, ids, weights), experts)
+    return shard_like(y, x, last_axis=True), none_dropped
+
+
+def _hidden_shards(layout: Layout | None) -> int:
+    return 1 if layout is None else layout.manual_shards("w_up")[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """`apply_experts` on one device, for checked rows."""
+
+    activation: Activation
+    weight_input: bool
+    backend: str
+
+    def __call__(self, routed: Routed, experts: Experts, live_share: float = 1.0) -> jax.Array:
+        _checks.rows("rows × top_k", routed.ids.size)
+        stages = BACKENDS[choose_backend(self.backend, experts_problem(routed.x.dtype, experts))]
+        return stages.apply_experts(
+            *routed, experts, self.activation, self.weight_input, live_share
         )
-        return y.reshape(x.shape)
-
-    return shard_like(on_whole_arrays(run, x, (ids, weights), experts), x, last_axis=True)
 
 
 def grouped_matmul(

@@ -8,6 +8,7 @@ from flax import linen, nnx
 from flax.typing import Initializer
 from jax.typing import DTypeLike
 
+from moe_jax._parallel.layout import Layout, each_split, own_part
 from moe_jax._quant.array import Matrix, quantize_matrix
 from moe_jax._quant.format import WeightFormat
 
@@ -49,6 +50,40 @@ def per_expert(init: Initializer, weight_format: WeightFormat | None) -> Initial
         return _rebox(boxes[0], array)
 
     return stacked
+
+
+def per_shard(
+    init: Initializer,
+    weight_format: WeightFormat | None,
+    layout: Layout,
+    name: str,
+    whole_shape: tuple[int, ...],
+) -> Initializer:
+    """Draws what `per_expert` would. Each device draws its experts in turn, and keeps its part."""
+
+    def sharded(key: jax.Array, _: tuple[int, ...], dtype: DTypeLike) -> Any:
+        def draw(key: jax.Array) -> Matrix:
+            array = one_expert(init)(key, whole_shape[1:], dtype)
+            matrix = array if weight_format is None else quantize_matrix(array, weight_format)
+            return jax.tree.map(lambda leaf: leaf[None], matrix)
+
+        one = jax.eval_shape(draw, key)
+        within_expert = layout.specs(
+            name, one, lambda axes: () if axes == layout.expert_axes else axes
+        )
+
+        def draw_part(key: jax.Array) -> Matrix:
+            return jax.tree.map(
+                lambda leaf: leaf[0], each_split(own_part, draw(key), within_expert)
+            )
+
+        def draw_shard(key: jax.Array) -> Matrix:
+            keys = jax.random.split(key, whole_shape[0])
+            return jax.lax.map(draw_part, each_split(own_part, keys, jax.P(layout.expert_axes)))
+
+        return layout.shard_map(draw_shard, jax.P(), layout.specs(name, one, layout.open))(key)
+
+    return sharded
 
 
 def _rebox(box: Any, array: Matrix) -> Any:

@@ -14,6 +14,7 @@ from moe_jax._aux import Aux
 from moe_jax._experts import Experts
 from moe_jax._forward import Forward, Routes
 from moe_jax._initializers import unbox
+from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
     DEFAULT_KERNEL_INIT,
@@ -58,6 +59,7 @@ class MoE(nnx.Module):
       router_dtype: The dtype of the router's logits.
       weight_format: A `WeightFormat` or its name, to hold the routed experts quantised and frozen.
       backend: "auto", "hopper", "xla" or "reference".
+      parallel: A `Parallel`, to spread the layer over a mesh. The experts are created sharded.
       kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
         [1, in, out], so any of Flax's initialisers finds the right fan-in.
       down_init: Initialises the down matrices, whose axes differ; by default `kernel_init`.
@@ -87,6 +89,7 @@ class MoE(nnx.Module):
         router_dtype: DTypeLike = jnp.float32,
         weight_format: FormatLike | None = None,
         backend: str = "auto",
+        parallel: Parallel | None = None,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
         down_init: Initializer | None = None,
         router_init: Initializer = DEFAULT_KERNEL_INIT,
@@ -110,6 +113,7 @@ class MoE(nnx.Module):
         self.router_dtype = router_dtype
         self.weight_format = weight_format
         self.backend = backend
+        self.parallel = parallel
 
         rngs = nnx.Rngs(0) if rngs is None else rngs
         if not isinstance(rngs, nnx.Rngs):

@@ -8,8 +8,8 @@ import jax
 from flax.typing import Initializer
 
 from moe_jax._activations import resolve_activation
-from moe_jax._experts import AXES, MATRICES, Experts
-from moe_jax._initializers import one_expert, per_expert, without_metadata
+from moe_jax._experts import AXES, MATRICES, Experts, shape_of
+from moe_jax._initializers import one_expert, per_expert, per_shard, without_metadata
 from moe_jax._quant.array import format_of
 from moe_jax._quant.format import WeightFormat, resolve_format
 from moe_jax._settings import Settings
@@ -41,7 +41,7 @@ def parameters(
 ) -> dict[str, Parameter | None]:
     """Every weight that a layer can have, with None for those this one lacks."""
     hidden, experts = settings.hidden_size, settings.num_experts
-    sizes = {"E": experts, "H": hidden, "I": settings.intermediate_size}
+    layout = settings.layout
     shared_sizes = {"H": hidden, "I": settings.shared_intermediate_size}
     is_gated = resolve_activation(settings.activation).is_gated
     weight_format = settings.weight_format
@@ -62,11 +62,15 @@ def parameters(
         wanted = (is_matrix or settings.use_bias) and (is_gated or not name.endswith("gate"))
         matrix_init = down_init if name == "w_down" and down_init else kernel_init
         init = matrix_init if is_matrix else bias_init
-        shape, own_format = (
-            tuple(sizes[axis] for axis in axes),
-            weight_format if is_matrix else None,
-        )
-        routed = Parameter(shape, per_expert(init, own_format), format=own_format)
+        shape = shape_of(name, settings.sizes, layout.manual_shards if layout else None)
+        own_format = weight_format if is_matrix else None
+        if layout is None:
+            routed = Parameter(shape, per_expert(init, own_format), format=own_format)
+        else:
+            sharded = per_shard(
+                init, own_format, layout, name, shape_of(name, settings.sizes, None)
+            )
+            routed = Parameter(shape, sharded, layout.metadata(name), own_format)
         found[name] = routed if wanted else None
         found[SHARED + name] = optional(
             wanted and settings.shared_intermediate_size,
@@ -84,7 +88,9 @@ def parameters(
                 f"param_metadata[{name!r}] must be a mapping such as {{'out_sharding': (...)}}, "
                 f"but got {entries!r}."
             )
-        found[name] = parameter._replace(init=without_metadata(parameter.init), metadata=entries)
+        found[name] = parameter._replace(
+            init=without_metadata(parameter.init), metadata={**parameter.metadata, **entries}
+        )
     return found
 
 

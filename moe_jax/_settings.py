@@ -8,6 +8,8 @@ from jax.typing import DTypeLike
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
 from moe_jax._backends import BACKEND_NAMES
+from moe_jax._parallel.config import Parallel
+from moe_jax._parallel.layout import Layout
 from moe_jax._quant.format import FormatLike, resolve_format
 from moe_jax._rule import RoutingRule, check_rule
 
@@ -32,6 +34,22 @@ class Settings:
     router_dtype: DTypeLike
     weight_format: FormatLike | None
     backend: str
+    parallel: Parallel | None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"E": self.num_experts, "H": self.hidden_size, "I": self.intermediate_size}
+
+    @property
+    def layout(self) -> Layout | None:
+        """Where the arrays lie, on the mesh that is in force now."""
+        if self.parallel is None:
+            return None
+        layout = Layout.of(self.parallel)
+        layout.check(
+            self.sizes, None if self.weight_format is None else resolve_format(self.weight_format)
+        )
+        return layout
 
     @classmethod
     def of(cls, module: Any) -> Self:
@@ -59,3 +77,5 @@ class Settings:
         if self.weight_format is not None:
             resolve_format(self.weight_format)
         _checks.choice("backend", self.backend, BACKEND_NAMES)
+        if self.parallel is not None:
+            _checks.instance("parallel", self.parallel, Parallel)

@@ -15,6 +15,7 @@ from moe_jax._aux import Aux
 from moe_jax._experts import Experts
 from moe_jax._forward import Forward, Routes
 from moe_jax._initializers import unbox
+from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
     DEFAULT_KERNEL_INIT,
@@ -60,6 +61,7 @@ class MoE(nn.Module):
     router_dtype: DTypeLike = jnp.float32
     weight_format: FormatLike | None = None
     backend: str = "auto"
+    parallel: Parallel | None = None
     kernel_init: Initializer = DEFAULT_KERNEL_INIT
     down_init: Initializer | None = None
     router_init: Initializer = DEFAULT_KERNEL_INIT

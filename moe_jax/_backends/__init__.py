@@ -33,7 +33,9 @@ class Backend(Protocol):
         experts: Experts,
         activation: Activation,
         weight_input: bool,
-    ) -> jax.Array: ...
+        live_share: float,
+    ) -> jax.Array:
+        """`live_share` of the pairs are likely to have an expert here. It only sizes tiles."""
 
     def grouped_matmul(
         self, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: jax.typing.DTypeLike

@@ -54,7 +54,7 @@ def mlp(
     return _linear(hidden, expert.w_down, expert.b_down)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def apply_experts(
     x: jax.Array,
     ids: jax.Array,
@@ -62,6 +62,7 @@ def apply_experts(
     experts: Experts,
     activation: Activation,
     weight_input: bool,
+    live_share: float,
 ) -> jax.Array:
     slot_weights = jnp.ones(ids.shape, jnp.float32) if weights is None else weights
 

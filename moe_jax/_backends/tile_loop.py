@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._quant.array import is_quantized
+from moe_jax._quant.array import with_trained, without_frozen
 from pallas_kernels import vary_like
 
 type Compute = Callable[[Any, Any], jax.Array]
@@ -40,16 +40,11 @@ def _backward(
 ) -> tuple[Any, ...]:
     """Autodiff would make a gradient the size of all the experts for every tile."""
     experts, tiles, weights = operands
-    trained = jax.tree.map(lambda w: None if is_quantized(w) else w, weights, is_leaf=is_quantized)
+    trained = without_frozen(weights)
 
     def run(expert: jax.Array, tile: Any, cotangent: jax.Array) -> Any:
         def with_frozen(tile: Any, own: Any) -> jax.Array:
-            def merge(w: Any, replacement: Any) -> Any:
-                return w if is_quantized(w) else replacement
-
-            return compute(
-                tile, jax.tree.map(merge, _pick(weights, expert), own, is_leaf=is_quantized)
-            )
+            return compute(tile, with_trained(_pick(weights, expert), own))
 
         return jax.vjp(with_frozen, tile, _pick(trained, expert))[1](cotangent)
 

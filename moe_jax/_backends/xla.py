@@ -80,13 +80,15 @@ def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
     return array.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _cut_into_tiles(starts: jax.Array, rows: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _cut_into_tiles(
+    starts: jax.Array, rows: int, live_share: float = 1.0
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Cuts sorted rows into tiles; expert e has rows `starts[e]` to `starts[e + 1]`.
 
     Returns each tile's expert, each tile's rows, and each row's place among all the tiles' rows.
     In all three, -1 stands for none.
     """
-    busy_rows = min(rows, busy_expert_rows(rows, len(starts) - 1))
+    busy_rows = min(rows, busy_expert_rows(math.ceil(rows * live_share), len(starts) - 1))
     tile_rows = math.ceil(busy_rows / math.ceil(busy_rows / _MAX_TILE_ROWS))
     table = table_from_sizes(jnp.diff(starts), rows, tile_rows)
     every_place = jnp.arange(len(table.expert) * tile_rows, dtype=jnp.int32).reshape(-1, tile_rows)
@@ -99,7 +101,7 @@ def _cut_into_tiles(starts: jax.Array, rows: int) -> tuple[jax.Array, jax.Array,
     )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def apply_experts(
     x: jax.Array,
     ids: jax.Array,
@@ -107,12 +109,13 @@ def apply_experts(
     experts: Experts,
     activation: Activation,
     weight_input: bool,
+    live_share: float,
 ) -> jax.Array:
     count, top_k = experts.num_experts, ids.shape[1]
     keys = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     _, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
     starts = jnp.bincount(keys + 1, length=count + 1).cumsum(dtype=jnp.int32)
-    tile_experts, members, place_of_row = _cut_into_tiles(starts, ids.size)
+    tile_experts, members, place_of_row = _cut_into_tiles(starts, ids.size, live_share)
     pairs = jnp.where(members >= 0, pair_of_row[members], -1)
     places = jnp.zeros_like(place_of_row).at[pair_of_row].set(place_of_row).reshape(ids.shape)
 

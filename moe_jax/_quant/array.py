@@ -62,6 +62,18 @@ def is_quantized(value: Any) -> bool:
     return isinstance(value, QuantizedArray)
 
 
+def without_frozen(tree: Any) -> Any:
+    """`tree` with None for each `QuantizedArray`: what has a gradient."""
+    return jax.tree.map(lambda w: None if is_quantized(w) else w, tree, is_leaf=is_quantized)
+
+
+def with_trained(tree: Any, trained: Any) -> Any:
+    """Undoes `without_frozen(tree)`, whose arrays may have been replaced."""
+    return jax.tree.map(
+        lambda w, t: w if is_quantized(w) else t, tree, trained, is_leaf=is_quantized
+    )
+
+
 def format_of(w: Matrix) -> WeightFormat | None:
     return w.format if isinstance(w, QuantizedArray) else None
 

@@ -94,14 +94,29 @@ def _decode_nvfp4(parts: Parts, block: Block) -> jax.Array:
     return jax.lax.optimization_barrier(decode_e2m1(parts.codes) * scales) * parts.global_scale
 
 
-def _round_per_block(x: jax.Array, block: Block) -> jax.Array:
-    scales = spread(scale_for(block_max(jnp.abs(x), block), E4M3.largest), block, x.shape)
-    return activation_codes(x, scales) * scales
+@dataclasses.dataclass(frozen=True)
+class RowRounding:
+    """Rounds float32 rows [T, K] to e4m3, with a scale for each `width` values or for all."""
 
+    width: int | None
+    is_mx: bool = False  # Whether scales are powers of two.
 
-def _round_mx(x: jax.Array, block: Block) -> jax.Array:
-    exponents = spread(E4M3.shared_exponent(block_max(jnp.abs(x), block)), block, x.shape)
-    return E4M3.round(x * power_of_two(-exponents)) * power_of_two(exponents)
+    def encode(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The codes' values, and the scales."""
+        block = 1, self.width
+        largest = block_max(jnp.abs(x), block)
+        if self.is_mx:
+            exponents = E4M3.shared_exponent(largest)
+            codes = E4M3.round(x * spread(power_of_two(-exponents), block, x.shape))
+            return codes, power_of_two(exponents)
+        scales = scale_for(largest, E4M3.largest)
+        return activation_codes(x, spread(scales, block, x.shape)), scales
+
+    def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
+        return codes * spread(scales, (1, self.width), codes.shape)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.decode(*self.encode(x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,27 +125,18 @@ class Scheme:
     packing: Packing
     encode: Callable[[jax.Array, Block], Parts]
     decode: Callable[[Parts, Block], jax.Array]
-    # For formats that quantise activations: float32 rows [T, K] to the values that are multiplied.
-    round_rows: Callable[[jax.Array], jax.Array] | None = None
+    round_rows: RowRounding | None = None  # For formats that quantise activations.
 
 
 _INT8, INT4 = Integers(8), Integers(4)
 _MXFP4 = Scheme((32, 1), E2M1_PACKING, _encode_mxfp4, _decode_mxfp4)
 
 SCHEMES = {
-    "fp8": Scheme(
-        (None, None),
-        FP8_PACKING,
-        _encode_fp8,
-        _decode_fp8,
-        lambda x: _round_per_block(x, (1, None)),
-    ),
-    "fp8_block": Scheme(
-        (128, 128), FP8_PACKING, _encode_fp8, _decode_fp8, lambda x: _round_per_block(x, (1, 128))
-    ),
+    "fp8": Scheme((None, None), FP8_PACKING, _encode_fp8, _decode_fp8, RowRounding(None)),
+    "fp8_block": Scheme((128, 128), FP8_PACKING, _encode_fp8, _decode_fp8, RowRounding(128)),
     "int8": Scheme((None, 1), INT8_PACKING, _INT8.encode, _INT8.decode),
     "int4": Scheme((128, 1), INT4_PACKING, INT4.encode, INT4.decode),
     "mxfp4": _MXFP4,
     "nvfp4": Scheme((16, 1), E2M1_PACKING, _encode_nvfp4, _decode_nvfp4),
-    "mxfp4_fp8": dataclasses.replace(_MXFP4, round_rows=lambda x: _round_mx(x, (1, 32))),
+    "mxfp4_fp8": dataclasses.replace(_MXFP4, round_rows=RowRounding(32, is_mx=True)),
 }

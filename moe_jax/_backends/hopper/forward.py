@@ -1,6 +1,7 @@
 """The forward pass when no gradient is wanted, with weights in any format."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -28,14 +29,16 @@ def apply_experts(
     experts: Experts,
     activation: Activation,
     weight_input: bool,
+    live_share: float,
 ) -> jax.Array:
     ups, w_down = up_projections(experts), experts.w_down
-    tile_rows = tactic_for(ids.size, [w_down]).tile_rows
+    likely_rows = math.ceil(ids.size * live_share)
+    tile_rows = tactic_for(likely_rows, [w_down]).tile_rows
     routing = kernels.sort_by_expert(
         ids, experts=experts.num_experts, tile_rows=tile_rows, gpu=current_gpu()
     )
     table, token_of_row, row_of_pair = routing
-    matmul, expert_of_row = Matmuls(ids.size, table), table.expert.repeat(tile_rows)
+    matmul, expert_of_row = Matmuls(likely_rows, table), table.expert.repeat(tile_rows)
 
     # A scale for a whole row must wait for all of the row's tiles; the epilogue finds the others.
     rule = rounding_of(w_down)

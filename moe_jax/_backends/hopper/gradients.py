@@ -13,7 +13,7 @@ from moe_jax._quant.array import Matrix, expand, is_quantized
 from pallas_kernels import vary_like
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def apply_experts(
     x: jax.Array,
     ids: jax.Array,
@@ -21,9 +21,10 @@ def apply_experts(
     experts: Experts,
     activation: Activation,
     weight_input: bool,
+    live_share: float,
 ) -> jax.Array:
     arrays = x, ids, weights, experts
-    return _apply_experts(*vary_like(arrays, arrays), activation, weight_input)
+    return _apply_experts(*vary_like(arrays, arrays), activation, weight_input, live_share)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -36,11 +37,13 @@ def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
     arrays = arguments[:4]
     if is_quantized(arrays[3].w_up):
         return forward.apply_experts(*arguments), (arrays, None)
-    y, saved = training.forward(*arguments)
+    y, saved = training.forward(*arguments[:-1])  # Its tiles have one height, whatever the load.
     return y, (arrays, saved)
 
 
-def _experts_backward(activation: Activation, weight_input: bool, kept: Any, dy: jax.Array) -> Any:
+def _experts_backward(
+    activation: Activation, weight_input: bool, _: float, kept: Any, dy: jax.Array
+) -> Any:
     (x, ids, weights, experts), saved = kept
     plain = _expanded(experts, dy)
     arguments = x, ids, weights, plain, activation, weight_input
@@ -80,7 +83,7 @@ def _unless_frozen(tree: Any, gradients: Any) -> Any:
     )
 
 
-_apply_experts = jax.custom_vjp(forward.apply_experts, nondiff_argnums=(4, 5))
+_apply_experts = jax.custom_vjp(forward.apply_experts, nondiff_argnums=(4, 5, 6))
 _apply_experts.defvjp(_experts_forward, _experts_backward)
 _grouped_matmul = jax.custom_vjp(forward.grouped_matmul, nondiff_argnums=(3,))
 _grouped_matmul.defvjp(_matmul_forward, _matmul_backward)

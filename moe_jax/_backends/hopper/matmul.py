@@ -74,7 +74,7 @@ def rows_for(
 
 @dataclasses.dataclass(frozen=True)
 class Matmuls:
-    """Multiplies `count` rows, which are cut into the tiles of `table`."""
+    """Multiplies about `count` rows, which are cut into the tiles of `table`."""
 
     count: int
     table: kernels.TileTable

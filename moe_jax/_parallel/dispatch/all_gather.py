@@ -1,0 +1,18 @@
+"""Every rank gets every token, and a reduce-scatter adds the results: no sorting and few steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from moe_jax._parallel.dispatch.exchange import Exchange, Routed
+
+
+def run(exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
+    def step(routed: Routed) -> jax.Array:
+        arrived = exchange.send(lambda a: lax.all_gather(a, exchange.axes, tiled=True), routed)
+        results = exchange.work(arrived, experts, 1 / exchange.ranks)
+        return lax.psum_scatter(results.astype(jnp.float32), exchange.axes, tiled=True)
+
+    return exchange.in_rounds(step, routed)

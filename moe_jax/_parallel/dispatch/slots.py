@@ -1,0 +1,41 @@
+"""A send buffer that holds each token once for each rank that it goes to."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from moe_jax._parallel.dispatch.exchange import Exchange, Routed, take, take_routed
+
+
+class Slots(NamedTuple):
+    """A rank's tokens keep their order. A token's first pair for a rank stands for all of them."""
+
+    rank: jax.Array  # [T, k]: where a first pair goes, and -1 for other pairs.
+    place: jax.Array  # [T, k]: how many earlier tokens go there.
+    counts: jax.Array  # [ranks]
+
+    @classmethod
+    def of(cls, exchange: Exchange, ids: jax.Array) -> Self:
+        rank = ids // exchange.experts_per_rank
+        is_repeat = jnp.tril(rank[:, :, None] == rank[:, None], -1).any(2)
+        rank = jnp.where(is_repeat | (rank < 0) | (rank >= exchange.ranks), -1, rank)
+        goes_to = (rank[..., None] == jnp.arange(exchange.ranks)).any(1)
+        so_far = goes_to.cumsum(0, dtype=jnp.int32)
+        return cls(rank, jnp.take_along_axis(so_far, rank, axis=1) - 1, so_far[-1])
+
+    def _rows(self, starts: jax.Array) -> jax.Array:
+        return jnp.where(self.rank >= 0, starts[self.rank] + self.place, -1)
+
+    def pack(self, routed: Routed, starts: jax.Array, size: int) -> Routed:
+        """A buffer of `size` rows, with those for rank r from `starts[r]` on."""
+        pairs = jnp.arange(self.rank.size, dtype=jnp.int32).reshape(self.rank.shape)
+        empty = jnp.full(size, -1, jnp.int32).at[self._rows(starts)]
+        pair_of_row = empty.set(pairs, mode="drop", wrap_negative_indices=False)
+        # Each pair reads a copy of its own, so the gradient is a plain sum, with nothing atomic.
+        copies = jax.tree.map(lambda array: array.repeat(pairs.shape[1], axis=0), routed)
+        return take_routed(copies, pair_of_row)
+
+    def add_up(self, returned: jax.Array, starts: jax.Array) -> jax.Array:
+        """Sums each token's rows of a buffer that is laid out as by `pack`."""
+        return take(returned, self._rows(starts)).sum(1, dtype=jnp.float32)

@@ -1,0 +1,136 @@
+"""The modules on a mesh."""
+
+import contextlib
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+import moe_jax
+from tests.support.data import assert_close, normal
+from tests.support.meshes import make_mesh, parallel_over, roles_of
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+SIZES = 16, 12, 4, 2
+SETTINGS = {
+    "use_bias": True,
+    "bias_init": nnx.initializers.normal(0.5),
+    "use_selection_bias": True,
+    "shared_intermediate_size": 6,
+}
+X, MASK = normal(0, (2, 7, 16), jnp.float32), np.arange(14).reshape(2, 7) % 5 > 0
+
+
+def outputs_and_gradients(layer, x, mask):
+    def loss(layer, x):
+        y, aux = layer(x, mask=mask, return_aux=True)
+        return jnp.square(x + y).sum() + aux.load_balance_loss + aux.z_loss, (y, aux)
+
+    return nnx.grad(loss, argnums=(0, 1), has_aux=True)(layer, x)
+
+
+def assert_trees_close(actual, expected):
+    for mine, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert mine.shape == wanted.shape
+        assert_close(np.ravel(mine), np.ravel(wanted), 1e-5)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with jax.default_device(jax.devices("cpu")[0]):
+        return nnx.jit(outputs_and_gradients)(moe_jax.MoE(*SIZES, **SETTINGS), X, MASK)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("is_ambient", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_everything_equals_one_devices(axis_type, is_ambient, expected, caplog):
+    mesh = make_mesh(axis_type, fsdp=2, expert=2, tensor=2)
+    parallel = moe_jax.Parallel(None if is_ambient else mesh, **roles_of(mesh))
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("fsdp", None, "tensor")))
+    with jax.set_mesh(mesh) if is_ambient else contextlib.nullcontext():
+        layer = moe_jax.MoE(*SIZES, **SETTINGS, parallel=parallel)
+        actual = nnx.jit(outputs_and_gradients)(layer, x, MASK)
+    assert layer.w_down[...].sharding.spec == jax.P("expert", "tensor", "fsdp")
+    assert_trees_close(actual, expected)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("dispatch", ["ragged", pytest.param("ring", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_inside_the_users_shard_map(dispatch, check_vma, expected):
+    parallel = parallel_over(dispatch, expert=2, tensor=2)
+    graph, state = nnx.split(moe_jax.MoE(*SIZES, **SETTINGS, parallel=parallel))
+    specs = nnx.get_partition_spec(state), jax.P("expert"), jax.P("expert")
+
+    @functools.partial(
+        jax.shard_map, mesh=parallel.mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma
+    )
+    def loss(state, x, mask):
+        y, aux = nnx.merge(graph, state)(x, mask=mask, return_aux=True)
+        return jax.lax.psum(jnp.square(x + y).sum(), "expert") + aux.load_balance_loss + aux.z_loss
+
+    d_state, dx = jax.jit(jax.grad(loss, (0, 1)))(state, X, MASK)
+    assert_trees_close((nnx.filter_state(d_state, nnx.Param), dx), expected[0])
+
+
+def test_routes_one_token_and_the_dropped_count():
+    layer = moe_jax.MoE(*SIZES, parallel=parallel_over("auto", 1.0, expert=4))
+    plain = moe_jax.MoE(*SIZES)
+    assert_trees_close(layer.route(X, mask=MASK), plain.route(X, mask=MASK))
+    assert_close(layer(X[0, 0]), plain(X[0, 0]))
+    # Each device has two tokens, and expert 3 has room for one pair.
+    routes = np.full((8, 2), 3), None
+    y, aux = layer(jnp.ones((8, 16)), routes=routes, return_aux=True)
+    assert (aux.dropped, aux.tokens_per_expert.tolist()) == (12, [0, 0, 0, 16])
+    assert np.asarray(y).any(1).tolist() == [True, False] * 4
+
+
+@pytest.mark.parametrize("weight_format", [None, "mxfp4"])
+def test_no_device_ever_holds_a_whole_parameter(weight_format):
+    parallel = parallel_over(expert=4, tensor=2)
+
+    def build():
+        return nnx.state(
+            moe_jax.MoE(128, 128, 512, 2, weight_format=weight_format, parallel=parallel)
+        )
+
+    memory = jax.jit(build).lower().compile().memory_analysis()
+    whole = sum(
+        leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(build)["w_up"])
+    )
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < whole
+
+
+def test_a_checkpoint_restores_onto_another_mesh(tmp_path):
+    def build(seed=0, **sizes):
+        parallel = parallel_over(**sizes)
+        return moe_jax.MoE(
+            64, 128, 4, 2, weight_format="nvfp4", parallel=parallel, rngs=nnx.Rngs(seed)
+        )
+
+    saved, x = build(1, expert=4), normal(0, (3, 64), jnp.float32)
+    mesh = make_mesh(expert=2, tensor=2)
+    graph, abstract_state = nnx.get_abstract_model(lambda: build(expert=2, tensor=2), mesh)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "layer", nnx.state(saved))
+        checkpointer.wait_until_finished()
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", abstract_state))
+    assert restored.w_up.codes[...].sharding.spec == jax.P("expert", None, "tensor", None)
+    assert_close(restored(x), saved(x))
+
+
+def test_linen():
+    module = moe_jax.linen.MoE(*SIZES, parallel=parallel_over(expert=2, tensor=2))
+    variables = jax.jit(module.init)(jax.random.key(0), X)
+    assert nn.get_partition_spec(variables)["params"]["w_up"] == jax.P("expert", None, "tensor")
+    plain = moe_jax.linen.MoE(*SIZES)
+    assert_close(
+        jax.jit(module.apply)(variables, X), plain.apply(plain.init(jax.random.key(0), X), X)
+    )
