@@ -16,6 +16,8 @@ class Activation:
 
     function: Callable[..., jax.Array]
     is_gated: bool
+    # Moves arguments that are saved in 16 bits, where rounding would change their slope.
+    to_save: Callable[..., tuple[jax.Array, ...]] | None = None
 
 
 def _times_sigmoid(x: jax.Array, logit: jax.Array) -> jax.Array:
@@ -76,12 +78,27 @@ class ClampedSwiGLU:
         return _times_sigmoid(gate, float(self.alpha) * gate) * (up + float(self.beta))
 
 
+@dataclasses.dataclass(frozen=True)
+class _OffTheClamps:
+    """Keeps `ClampedSwiGLU`'s arguments more than a rounding away from the limit, on their side."""
+
+    limit: float
+
+    def __call__(self, gate: jax.Array, up: jax.Array) -> tuple[jax.Array, jax.Array]:
+        inside, outside = self.limit * (1 - 2**-8), self.limit * (1 + 2**-6)
+
+        def off_the_top(x: jax.Array) -> jax.Array:
+            return jnp.where(x > self.limit, outside, jnp.minimum(x, inside))
+
+        return off_the_top(gate), jnp.where(up < 0.0, -off_the_top(-up), off_the_top(up))
+
+
 type ActivationLike = str | ClampedSwiGLU
 
 
 def resolve_activation(activation: ActivationLike) -> Activation:
     if isinstance(activation, ClampedSwiGLU):
-        return Activation(activation, is_gated=True)
+        return Activation(activation, is_gated=True, to_save=_OffTheClamps(float(activation.limit)))
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(
             f"activation must be one of {', '.join(ACTIVATIONS)}, or a ClampedSwiGLU(...), "

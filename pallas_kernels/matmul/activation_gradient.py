@@ -5,6 +5,7 @@ the down projection, and its epilogue takes it on through the activation.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,20 +26,28 @@ from pallas_kernels.matmul.tactic import CHUNK, Tactic
 
 # Columns that the gradient's epilogue takes at a time: a whole chunk would spill registers.
 _PIECE = 32
-_jit = functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation"))
 
 
-@_jit
+@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation", "to_save"))
 def matmul_and_save(
-    operands: Operands, *, tactic: Tactic, gpu: Gpu, activation: Activation
+    operands: Operands,
+    *,
+    tactic: Tactic,
+    gpu: Gpu,
+    activation: Activation,
+    to_save: Callable[..., Any] | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """What `tiled_matmul` returns, and the activation's arguments. The tactic must not swap."""
+    """What `tiled_matmul` returns, and the activation's arguments. The tactic must not swap.
+
+    `to_save` adjusts the arguments before they are rounded to 16 bits.
+    """
 
     def finish(
         epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
     ) -> None:
         for chunk, arguments in epilogue.chunks(tile, products):
-            for values, out_gmem in zip([*arguments, activation(*arguments)], out, strict=True):
+            saved = arguments if to_save is None else to_save(*arguments)
+            for values, out_gmem in zip([*saved, activation(*arguments)], out, strict=True):
                 staging.send(values, out_gmem, chunk.row, chunk.column)
 
     outputs = [shaped(operands.output_shape(tactic), operands.x.dtype)] * (
@@ -56,7 +65,7 @@ class ActivationGradient(NamedTuple):
     of_scales: jax.Array  # float32 [rows, column tiles]: each row adds up to ⟨G, a⟩.
 
 
-@_jit
+@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation"))
 def activation_gradient(
     operands: Operands, *, tactic: Tactic, gpu: Gpu, activation: Activation
 ) -> ActivationGradient:

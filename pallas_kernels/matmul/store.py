@@ -24,6 +24,7 @@ from pallas_kernels.common import (
     row_tiling,
     strided,
 )
+from pallas_kernels.launch import interpreting
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
@@ -71,8 +72,10 @@ class Staging:
         """Stores a whole chunk by TMA, unless it is past the edge."""
         buffer_smem = self.stage(values, transpose)
         target = out_gmem.at[pl.ds(row, buffer_smem.shape[0]), pl.ds(column, CHUNK)]
-        # TMA checks bounds, but Mosaic hides from it an axis that is just one chunk long.
-        plgpu.copy_smem_to_gmem(buffer_smem, target, predicate=column < out_gmem.shape[1])
+        # TMA checks bounds, but Mosaic hides from it an axis that is just one chunk long. Unlike a
+        # branch, a predicate still commits the group that `stage` counts on.
+        is_inside = None if interpreting() else column < out_gmem.shape[1]
+        plgpu.copy_smem_to_gmem(buffer_smem, target, predicate=is_inside)
 
     def send_together(
         self, pieces: list[jax.Array], outs_gmem: list[Ref], row: jax.Array, column: jax.Array

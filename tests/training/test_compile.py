@@ -49,7 +49,11 @@ def test_saves_only_the_preactivations_and_the_routing():
     [
         ((), 0, 0),
         (("moe_routing",), 4 * PADDED_ROWS, 8 * PADDED_ROWS),
-        (("moe_preactivations",), PREACTIVATION_BYTES, PREACTIVATION_BYTES),
+        (
+            ("moe_preactivations",),
+            PREACTIVATION_BYTES + 4 * PADDED_ROWS,
+            PREACTIVATION_BYTES + 8 * PADDED_ROWS,
+        ),
     ],
 )
 def test_remat_saves_what_is_named(names, least, most):
@@ -86,16 +90,30 @@ def test_the_step_is_kernels_with_no_copy_of_the_weights(activation):
     assert set(makers) == {"parameter", "custom-call"}
 
 
+def make_stack(**settings):
+    build = nnx.vmap(lambda key: make_layer(rngs=nnx.Rngs(key), **settings))
+    return nnx.eval_shape(lambda: build(jax.random.split(jax.random.key(0), 3)))
+
+
+@nnx.scan(in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+def through_stack(layer, x):
+    return x + layer(x)
+
+
 @pytest.mark.compile
 @pytest.mark.parametrize("weight_format", [None, "mxfp4"])
 def test_scan_does_not_copy_a_layers_weights(weight_format):
-    def build(key):
-        return make_layer(weight_format=weight_format, rngs=nnx.Rngs(key))
-
-    stack = nnx.eval_shape(lambda: nnx.vmap(build)(jax.random.split(jax.random.key(0), 3)))
-    run = nnx.scan(lambda layer, x: x + layer(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
-    report = compile_for_h100(run, stack, spec(4, HIDDEN))
+    stack = make_stack(weight_format=weight_format)
+    report = compile_for_h100(through_stack, stack, spec(4, HIDDEN))
     assert report.scratch_bytes < nbytes(stack) / 3 / 20
+
+
+@pytest.mark.compile
+@pytest.mark.slow
+def test_nor_does_its_gradient():
+    stack = make_stack()
+    gradient = nnx.grad(lambda x, stack: through_stack(stack, x).sum().astype(jnp.float32))
+    assert compile_for_h100(gradient, spec(4, HIDDEN), stack).scratch_bytes < nbytes(stack) / 3 / 4
 
 
 @pytest.mark.compile

@@ -21,7 +21,8 @@ def gradients(x, ids, weights, experts, backend, activation="swiglu", weight_inp
         return moe_jax.apply_experts(x, ids, weights, experts, activation, weight_input, backend)
 
     y, pull_back = jax.vjp(layer, x, weights, experts)
-    return y, *pull_back(normal(9, y.shape).astype(y.dtype))
+    is_padding = (ids < 0).all(1, keepdims=True)
+    return y, *pull_back(jnp.where(is_padding, jnp.nan, normal(9, y.shape)).astype(y.dtype))
 
 
 def widened(tree):
@@ -57,6 +58,11 @@ def test_on_sizes_that_no_tile_divides(backend):
     check(backend, normal(0, (70, 192)), *random_routes(70, 2, 2), experts)
 
 
+def test_arguments_that_round_to_the_clamp_keep_their_slope(backend):
+    operands = normal(0, (100, 64), scale=4), *random_routes(100, 2, 1), random_experts(2)
+    check(backend, *operands, activation=moe_jax.ClampedSwiGLU())
+
+
 def test_in_float16_with_the_weight_on_the_input(backend):
     experts, (ids, weights) = (
         random_experts(2, dtype=jnp.float16, bias=True),
@@ -68,7 +74,9 @@ def test_in_float16_with_the_weight_on_the_input(backend):
 
 @on("xla", SLOWLY_INTERPRETED, CARD)
 @pytest.mark.parametrize(
-    "activation", [*list(ACTIVATIONS)[1:], moe_jax.ClampedSwiGLU()], ids=lambda a: str(a)[:13]
+    "activation",
+    [*list(ACTIVATIONS)[1:], moe_jax.ClampedSwiGLU(limit=1.3)],
+    ids=lambda a: str(a)[:13],
 )
 def test_activations_with_no_routing_weights(backend, activation):
     experts = random_experts(2, gated=resolve_activation(activation).is_gated, bias=True)
@@ -92,12 +100,11 @@ def test_many_tiles_and_bit_equal_repeats(backend):
 
 def test_empty_experts_and_dropped_pairs_get_exactly_zero_even_if_nan(backend):
     """The interpreter's fresh memory, padding included, is full of NaN too."""
-    ids = np.tile(np.int32([[0, -1], [9, 2]]), (8, 1))
+    ids = np.tile(np.int32([[0, -1], [9, 2], [-1, -1]]), (8, 1))
     weights = np.where((ids == 0) | (ids == 2), 0.5, np.nan).astype(np.float32)
     experts = jax.tree.map(lambda a: a.at[1::2].set(jnp.nan), random_experts(4, bias=True))
-    results = _, _, d_weights, d_experts = gradients(
-        normal(0, (16, 64)), ids, weights, experts, backend
-    )
+    x = normal(0, (24, 64)).at[2::3].set(jnp.nan)
+    results = _, _, d_weights, d_experts = gradients(x, ids, weights, experts, backend)
     assert all(jnp.isfinite(array).all() for array in jax.tree.leaves(results))
     np.testing.assert_array_equal(d_weights == 0, np.isnan(weights))
     for gradient in jax.tree.leaves(d_experts):

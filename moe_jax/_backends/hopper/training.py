@@ -4,6 +4,7 @@ docs/kernels.md has the formulas.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -44,10 +45,14 @@ def forward(
     routing = kernels.sort_by_expert(
         ids, experts=experts.num_experts, tile_rows=up["tactic"].tile_rows, gpu=up["gpu"]
     )
-    routing = jax.tree.map(lambda array: checkpoint_name(array, "moe_routing"), routing)
+    # Saved rows mean nothing without their order, and a repeated router could flip a near tie.
+    for name in "moe_routing", "moe_preactivations":
+        routing = jax.tree.map(functools.partial(checkpoint_name, name=name), routing)
     scales = per_row(weights, routing) if weight_input else None
     operands = kernels.Operands(x, matrices, routing.table, biases, scales, routing.token_of_row)
-    hidden, arguments = kernels.matmul_and_save(operands, activation=activation.function, **up)
+    hidden, arguments = kernels.matmul_and_save(
+        operands, activation=activation.function, to_save=activation.to_save, **up
+    )
     operands = kernels.Operands(hidden, (experts.w_down,), routing.table, (experts.b_down,))
     rows = kernels.tiled_matmul(
         operands, name="moe_down", **_options(ids.size, experts.w_down.shape)
@@ -110,7 +115,8 @@ def backward(
         d_weights = (picks * x[:, None]).sum(2)
     if experts.b_down is not None:
         _, pull_back = jax.vjp(lambda *a: _down_biases(ids, *a), output_weights, experts.b_down)
-        through_bias, gradients["b_down"] = pull_back(dy.astype(jnp.float32))
+        is_routed = (row_of_pair >= 0).any(1, keepdims=True)  # Padding's dy may hold NaN.
+        through_bias, gradients["b_down"] = pull_back(jnp.where(is_routed, dy, jnp.float32(0)))
         d_weights += 0 if through_bias is None else through_bias
     d_weights = jnp.where(row_of_pair >= 0, d_weights, 0)
     return dx, None if weights is None else d_weights, dataclasses.replace(experts, **gradients)
