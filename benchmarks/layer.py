@@ -5,6 +5,7 @@
 Exits with status 1 if a result is wrong or moe-jax fails to run.
 """
 
+import dataclasses
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from absl import app, flags
+from jax.sharding import AbstractMesh
 
 import moe_jax
+from benchmarks import devices
 from benchmarks.baselines import BASELINES
 from benchmarks.limits import find_limits
 from benchmarks.result import HEADER
@@ -23,6 +26,8 @@ from moe_jax import _checks
 from moe_jax._activations import ACTIVATIONS, ActivationLike
 from moe_jax._backends import BACKEND_NAMES, choose_backend
 from moe_jax._functions import experts_problem
+from moe_jax._parallel.dispatch import STRATEGIES
+from moe_jax._parallel.layout import Layout
 from moe_jax._quant.schemes import SCHEMES
 
 _DTYPES = {
@@ -60,6 +65,10 @@ _ACTIVATION = flags.DEFINE_enum(
 _BACKEND = flags.DEFINE_enum("backend", "auto", BACKEND_NAMES, "moe-jax's back end.")
 _ROUTING = flags.DEFINE_enum("routing", "uniform", ROUTINGS, "How tokens spread over experts.")
 _TRAIN = flags.DEFINE_bool("train", False, "Add the gradients of x, routing weights and matrices.")
+_EP = flags.DEFINE_integer("ep", 1, "Devices that split the experts.")
+_TP = flags.DEFINE_integer("tp", 1, "Devices that split the intermediate size.")
+_RANK = flags.DEFINE_integer("rank", None, "Run only this rank's share, tp_rank · ep + ep_rank.")
+_DISPATCH = flags.DEFINE_enum("dispatch", "auto", ["auto", *STRATEGIES], "With --ep, the strategy.")
 _BASELINES = flags.DEFINE_list(
     "baselines", None, "Of ragged_dot and tokamax; empty for none. Default: those installed."
 )
@@ -85,6 +94,24 @@ def _workload(has_gpu: bool) -> Workload:
     return workload
 
 
+def _spread(workload: Workload) -> tuple[Workload, Workload]:
+    """What to run for --ep, --tp and --rank, and what one device holds of it."""
+    ep, tp, rank = _EP.value, _TP.value, _RANK.value
+    if rank is not None:
+        _checks.count("--rank", rank, least=0, most=ep * tp - 1)
+    layout = Layout.of(
+        moe_jax.Parallel(AbstractMesh((tp, ep), ("tensor", "expert")), "expert", "tensor")
+    )
+    weight_format = workload.weight_format and moe_jax.WeightFormat(workload.weight_format)
+    layout.check({"E": workload.experts, "I": workload.intermediate}, weight_format or None)
+    share = workload.share(ep, tp, rank or 0)
+    if rank is not None or (ep * tp == 1 and _DISPATCH.value == "auto"):
+        return share, share
+    mesh = devices.make_mesh(tensor=tp, expert=ep)
+    parallel = moe_jax.Parallel(mesh, "expert", "tensor", dispatch=_DISPATCH.value)
+    return dataclasses.replace(workload, parallel=parallel), share
+
+
 def _token_counts(workload: Workload, has_gpu: bool) -> list[int]:
     if _TOKENS.value is None:
         quick = [n for n in _TOKEN_COUNTS if workload.flops(n) * workload.experts <= _CPU_FLOPS]
@@ -106,12 +133,15 @@ def _baseline_names() -> list[str]:
 
 
 def main(argv: Sequence[str]) -> int:
-    has_gpu = jax.default_backend() == "gpu"
     try:
         if argv[1:]:
             raise ValueError(f"Unexpected argument {argv[1]!r}; flags look like --experts=64.")
-        workload, baseline_names = _workload(has_gpu), _baseline_names()
-        token_counts = _token_counts(workload, has_gpu)
+        _checks.count("--ep", _EP.value)
+        _checks.count("--tp", _TP.value)
+        devices.start(_EP.value * _TP.value if _RANK.value is None else 1)
+        has_gpu = jax.default_backend() == "gpu"
+        whole, baseline_names = _workload(has_gpu), _baseline_names()
+        token_counts, (workload, share) = _token_counts(whole, has_gpu), _spread(whole)
         # Quantised weights pass through 16 bits too, but only one matrix of each expert at a time.
         per_expert = workload.hidden * workload.intermediate
         elements = workload.experts * (
@@ -119,30 +149,37 @@ def main(argv: Sequence[str]) -> int:
         )
         elements += max(token_counts) * (workload.top_k * workload.hidden + workload.experts)
         require_memory(elements * workload.dtype.itemsize)
-        problem = experts_problem(workload.dtype, workload.abstract_experts)
+        problem = experts_problem(workload.dtype, share.abstract_experts)
         backend = choose_backend(_BACKEND.value, problem)
     except MemoryError as error:
         sys.exit(f"This layer {error}.")
     except ValueError as error:
         sys.exit(str(error))
 
-    print(f"device:   {jax.local_devices()[0].device_kind}, JAX {jax.__version__}")
-    print(f"back end: {backend}")
-    print(
-        f"layer:    {workload.experts} experts, top-{workload.top_k}, hidden {workload.hidden}, "
-        f"intermediate {workload.intermediate}, {workload.weight_format or workload.dtype}, "
+    devices.say(f"device:   {jax.local_devices()[0].device_kind}, JAX {jax.__version__}")
+    devices.say(f"back end: {backend}")
+    devices.say(
+        f"layer:    {whole.experts} experts, top-{workload.top_k}, hidden {workload.hidden}, "
+        f"intermediate {whole.intermediate}, {workload.weight_format or workload.dtype}, "
         f"{_ACTIVATION.value}, {workload.routing} routing, "
         f"{'forward and backward' if workload.is_training else 'forward'}"
     )
+    if _EP.value * _TP.value > 1:
+        part = f"{_DISPATCH.value} dispatch" if _RANK.value is None else f"rank {_RANK.value} alone"
+        devices.say(f"mesh:     EP {_EP.value} × TP {_TP.value}, {part}")
     if not has_gpu:
-        print("note:     no GPU found, so the default sizes are small and times are the host's")
+        devices.say(
+            "note:     no GPU found, so the default sizes are small and times are the host's"
+        )
     limits = find_limits(workload.dtype, workload.weight_format)
-    print(f"limit:    {limits}\n\n{HEADER}", flush=True)
+    if workload.parallel is not None and has_gpu:
+        limits = limits.times(_EP.value * _TP.value)
+    devices.say(f"limit:    {limits}\n\n{HEADER}")
 
     experts, statuses = workload.make_experts(), set()
     for tokens in token_counts:
         for result in Case(workload, experts, tokens).results(_BACKEND.value, baseline_names):
-            print(result.row(limits), flush=True)
+            devices.say(result.row(limits))
             statuses.add(result.status)
     return int(bool(statuses & {"incorrect", "failed"}))
 

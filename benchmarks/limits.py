@@ -22,6 +22,11 @@ class Limits:
     dense_flops: float  # What a dense matmul reached in this run.
     is_measured: bool  # Whether `flops` and `bytes_per_s` also come from this run.
 
+    def times(self, devices: int) -> "Limits":
+        """For several devices, with no time lost between them."""
+        rates = self.flops * devices, self.bytes_per_s * devices
+        return Limits(*rates, self.dense_flops, self.is_measured)
+
     def microseconds(self, flops: float, nbytes: float) -> float:
         return 1e6 * max(flops / self.flops, nbytes / self.bytes_per_s)
 

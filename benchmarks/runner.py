@@ -14,6 +14,9 @@ from benchmarks import baselines, timer
 from benchmarks.limits import free_bytes
 from benchmarks.result import Result
 from benchmarks.workload import CALLS, Route, Workload, normal
+from moe_jax._activations import resolve_activation
+from moe_jax._functions import Pipeline
+from moe_jax._parallel.dispatch.exchange import Routed
 from moe_jax._quant.array import rounds_activations
 
 # Bounds on the relative error. float32 leaves room for the TF32 that GPUs use by default.
@@ -46,12 +49,21 @@ class Case:
         """For the last routing, whose call runs on whatever the others left in memory."""
         # XLA would spend minutes tuning float32 matmuls that run once.
         options = {"xla_gpu_enable_triton_gemm": False}
-        reference = jax.jit(self._step(self._ours("reference")), compiler_options=options)
+        reference = jax.jit(self._step(self._pipeline("reference")), compiler_options=options)
         return reference(self.x.astype(jnp.float32), *self.routes[-1], self.experts)
 
     def _ours(self, backend: str) -> Layer:
-        activation = self.workload.activation
-        return functools.partial(moe_jax.apply_experts, activation=activation, backend=backend)
+        activation, parallel = self.workload.activation, self.workload.parallel
+        if self.workload.ranks == 1:
+            return functools.partial(
+                moe_jax.apply_experts, activation=activation, backend=backend, parallel=parallel
+            )
+        return self._pipeline(backend)
+
+    def _pipeline(self, backend: str) -> Layer:
+        """What a rank runs between the collectives."""
+        pipeline = Pipeline(resolve_activation(self.workload.activation), False, backend)
+        return lambda *arrays: pipeline(Routed(*arrays[:3]), arrays[3], 1 / self.workload.ranks)
 
     def _step(self, layer: Layer) -> Callable[..., Any]:
         """What is timed. In training, x also stands in for the output's gradient."""
@@ -65,6 +77,8 @@ class Case:
 
     def results(self, backend: str, baseline_names: Sequence[str]) -> Iterator[Result]:
         yield self._attempt("moe_jax", lambda name: self._moe_jax(name, backend))
+        if not self.workload.is_whole:
+            return
         yield self._attempt("router alone", lambda name: self._router(name, backend))
         for name in baseline_names:
             result = self._attempt(name, self._baseline)

@@ -55,6 +55,20 @@ class Workload:
     routing: str
     weight_format: str | None = None  # If set, `dtype` is only the tokens'.
     is_training: bool = False  # Whether the backward pass follows the forward one.
+    parallel: moe_jax.Parallel | None = None
+    # For one rank's share: tokens choose among `ranks` times as many experts as this rank has.
+    ranks: int = 1
+    rank: int = 0
+
+    def share(self, ep: int, tp: int, rank: int) -> "Workload":
+        """What one of `ep` × `tp` ranks holds and computes; rank = tp_rank · ep + ep_rank."""
+        sizes: Any = {"experts": self.experts // ep, "intermediate": self.intermediate // tp}
+        return dataclasses.replace(self, **sizes, ranks=ep, rank=rank % ep)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is a whole layer on one device."""
+        return self.parallel is None and self.ranks == 1
 
     @property
     def is_gated(self) -> bool:
@@ -80,14 +94,26 @@ class Workload:
         return 1 if not self.is_training else 2 if self.weight_format else 3
 
     def flops(self, tokens: int) -> int:
-        return 2 * self.passes * tokens * self.top_k * self.expert_size
+        return 2 * self.passes * tokens * self.top_k * self.expert_size // self.ranks
 
     def active_bytes(self, routes: list[Route]) -> float:
         """The weights of the experts that get a token, averaged over `routes`."""
-        active = sum(len(np.unique(ids)) for ids, _ in routes) / len(routes)
+        active = sum(np.isin(np.arange(self.experts), ids).sum() for ids, _ in routes) / len(routes)
         return self.passes * active * self.expert_bytes
 
     def make_experts(self) -> moe_jax.Experts:
+        if self.parallel is not None:  # The module draws each shard on its own device.
+            return moe_jax.MoE(
+                self.hidden,
+                self.intermediate,
+                self.experts,
+                self.top_k,
+                activation=self.activation,
+                param_dtype=self.dtype,
+                weight_format=self.weight_format,
+                parallel=self.parallel,
+            ).experts
+
         def matrix(seed: int, inputs: int, outputs: int) -> Any:
             w = normal(seed, (self.experts, inputs, outputs), self.dtype, inputs**-0.5)
             return w if self.weight_format is None else moe_jax.quantize(w, self.weight_format)
@@ -99,13 +125,18 @@ class Workload:
         )
 
     def make_tokens(self, tokens: int) -> jax.Array:
-        return normal(4, (tokens, self.hidden), self.dtype)
+        x = normal(4, (tokens, self.hidden), self.dtype)
+        if self.parallel is None or (mesh := self.parallel.mesh) is None:
+            return x
+        spec = jax.P() if tokens % mesh.shape["expert"] else jax.P("expert")
+        return jax.device_put(np.asarray(x), jax.NamedSharding(mesh, spec))
 
     def make_routes(self, tokens: int) -> list[Route]:
         rng = np.random.default_rng(0)
 
         def make_route() -> Route:
-            ids = ROUTINGS[self.routing](rng, tokens, self.experts, self.top_k).astype(np.int32)
+            ids = ROUTINGS[self.routing](rng, tokens, self.experts * self.ranks, self.top_k)
+            ids = (ids - self.rank * self.experts).astype(np.int32)
             weights = rng.dirichlet(np.full(self.top_k, 4.0), tokens).astype(np.float32)
             return jax.device_put((ids, weights))
 

@@ -58,6 +58,23 @@ def test_training_checks_the_gradients_and_reports_memory(run, dtype):
     assert row(output, "moe_jax").split()[-3].isdecimal()
 
 
+@pytest.mark.parametrize("flag", ["--dispatch=ring", "--rank=3"])
+def test_on_a_mesh_or_as_one_of_its_ranks(run, flag):
+    if flag != "--rank=3" and jax.device_count() < 4:
+        pytest.skip("needs four devices")
+    status, output = run("--ep=2", "--tp=2", "--intermediate=128", flag)
+    assert status == 0
+    assert "EP 2 × TP 2" in output
+    assert row(output, "moe_jax").endswith("passed")
+
+
+def test_the_ranks_shares_add_up_to_the_layers_work():
+    shares = [OLMOE.share(4, 2, rank) for rank in range(8)]
+    assert sum(share.flops(32) for share in shares) == OLMOE.flops(32)
+    whole, *parts = (each.active_bytes(each.make_routes(4)) for each in (OLMOE, *shares))
+    assert sum(parts) == whole
+
+
 def test_a_wrong_gradient_fails_the_run(run, monkeypatch):
     honest = moe_jax.apply_experts
 
@@ -124,6 +141,10 @@ def test_a_baseline_that_is_not_installed_is_skipped(run, monkeypatch):
         ("--hidden=64000000000", "GB of memory"),
         ("--baselines=torch", "ragged_dot, tokamax"),
         ("--backend=hopper --dtype=float32", "backend='hopper' cannot run this"),
+        ("--ep=3", "would work: 1, 2, 4"),
+        ("--ep=2 --rank=2", "--rank must be between 0 and 1"),
+        ("--tp=64", "needs 64 devices"),
+        ("--processes=2", "go together"),
         ("64", "Unexpected argument"),
     ],
 )

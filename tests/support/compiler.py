@@ -63,18 +63,29 @@ class Report:
     hlo: str = dataclasses.field(repr=False)
 
 
-def compile_for_h100(function, *args, axis_type=None):
-    """`args` are pytrees of arrays or `jax.ShapeDtypeStruct`s. `axis_type` puts them on a mesh."""
+def absent_h100s(count=1):
     if sys.platform != "linux":
         pytest.skip("JAX's CUDA wheels exist only for Linux")
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_TARGET, topology="1x1x1"
-    )
-    (device,) = topology.devices
+    shape = f"1x{-(-count // 8)}x{min(count, 8)}"
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET, topology=shape
+    ).devices
+
+
+def compile_for_h100(function, *args, axis_type=None, is_sharded=False):
+    """`args` are pytrees of arrays or `jax.ShapeDtypeStruct`s. `axis_type` puts them on a mesh.
+
+    With `is_sharded`, they are already on a mesh of `absent_h100s`.
+    """
+    (device,) = absent_h100s()
     sharding = jax.sharding.SingleDeviceSharding(device)
     if axis_type is not None:
         sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("x",), (axis_type,)), jax.P())
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    shapes = (
+        args
+        if is_sharded
+        else jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    )
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             "MOSAIC_GPU_DUMP_TO": folder,

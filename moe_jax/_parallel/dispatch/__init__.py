@@ -14,6 +14,9 @@ _DENSE_REACH = 0.75
 class Strategy(Protocol):
     """A module that moves tokens. It runs inside `shard_map`, on each rank's own tokens."""
 
+    SENDS_PADDING: bool  # Whether every rank gets a row for every token, needed or not.
+    RETURNS_SUMS: bool  # Whether results come back in float32.
+
     def run(self, exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
         """For each token, the sum of what `exchange.work` gives for it on every rank."""
 

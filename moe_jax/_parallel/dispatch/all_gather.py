@@ -8,6 +8,8 @@ from jax import lax
 
 from moe_jax._parallel.dispatch.exchange import Exchange, Routed
 
+SENDS_PADDING, RETURNS_SUMS = True, True
+
 
 def run(exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
     def step(routed: Routed) -> jax.Array:

@@ -9,6 +9,8 @@ from jax import lax
 from moe_jax._parallel.dispatch.exchange import Exchange, Routed
 from moe_jax._parallel.dispatch.slots import Slots
 
+SENDS_PADDING, RETURNS_SUMS = True, False
+
 
 def run(exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
     def swap(array: jax.Array) -> jax.Array:

@@ -17,6 +17,8 @@ from moe_jax._parallel.dispatch.ragged_collective import ragged_all_to_all
 from moe_jax._parallel.dispatch.slots import Slots
 from moe_jax._quant.array import with_trained, without_frozen
 
+SENDS_PADDING, RETURNS_SUMS = False, False
+
 
 def run(exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
     (tokens, top_k), ranks = routed.ids.shape, exchange.ranks

@@ -1,0 +1,128 @@
+"""Compiled for many H100s, with the kernels inside: the collectives, and the scratch memory."""
+
+import collections
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import moe_jax
+from moe_jax._parallel.layout import Layout
+from tests.support.compiler import absent_h100s, compile_for_h100, spec
+from tests.support.meshes import STRATEGIES, make_mesh, roles_of
+
+pytestmark = pytest.mark.compile
+slow = pytest.mark.slow
+_KINDS = "all-gather|all-reduce|reduce-scatter|ragged-all-to-all|all-to-all|collective-permute"
+HIDDEN, INNER, TOKENS = 512, 384, 40
+SMALL, DEEPSEEK = (16, 2, HIDDEN, INNER), (256, 8, 7168, 2048)
+
+
+def forward(parallel, x, ids, weights, experts):
+    return moe_jax.apply_experts(x, ids, weights, experts, backend="hopper", parallel=parallel)
+
+
+def train(parallel, x, ids, weights, experts):
+    y, pull_back = jax.vjp(lambda x, w, e: forward(parallel, x, ids, w, e), x, weights, experts)
+    return y, pull_back(x)
+
+
+def compile_layer(step, dispatch, shape, tokens, weight_format=None, **sizes):
+    """`tokens` is per device."""
+    (count, top_k, hidden, inner), devices = shape, absent_h100s(math.prod(sizes.values()))
+    mesh = make_mesh(devices=devices, **sizes)
+    parallel = moe_jax.Parallel(mesh, dispatch=dispatch, **roles_of(mesh))
+    layout = Layout.of(parallel)
+
+    def place(array, partition):
+        return jax.ShapeDtypeStruct(
+            array.shape, array.dtype, sharding=jax.NamedSharding(mesh, partition)
+        )
+
+    up, down = spec(count, hidden, inner), spec(count, inner, hidden)
+    experts = moe_jax.Experts(up, up, down)
+    if weight_format:
+        experts = jax.eval_shape(lambda experts: moe_jax.quantize(experts, weight_format), experts)
+    matrices = {
+        name: jax.tree.map(place, w, layout.specs(name, w))
+        for name, w in vars(experts).items()
+        if w
+    }
+    rows = tokens * layout.size(layout.token_axes)
+    routed = (
+        spec(rows, hidden),
+        spec(rows, top_k, dtype=jnp.int32),
+        spec(rows, top_k, dtype=jnp.float32),
+    )
+    arguments = *(place(a, jax.P(layout.token_axes)) for a in routed), moe_jax.Experts(**matrices)
+    return compile_for_h100(functools.partial(step, parallel), *arguments, is_sharded=True)
+
+
+def arrays_moved(report):
+    """The kind of collective, dtype and shape of each array that one returns."""
+    for types, kind in re.findall(rf"= (.+?) ({_KINDS})(?:-start)?\(", report.hlo):
+        # An asynchronous one has the type ((operands), results).
+        results = re.split(r"\), ", types, maxsplit=1)[1] if types.startswith("((") else types
+        for dtype, sizes in re.findall(r"(\w+)\[([\d,]+)\]", results):
+            yield kind, dtype, tuple(map(int, sizes.split(",")))
+
+
+def rows_moved(report):
+    """How many arrays of token rows each kind of collective moves. XLA may flatten an all-reduce's."""
+    found = collections.Counter()
+    for kind, _, shape in arrays_moved(report):
+        assert len(shape) <= 2, f"{kind} moves the experts' weights"
+        if kind == "all-reduce":
+            found[kind] += math.prod(shape) // (TOKENS * HIDDEN)
+        else:
+            found[kind] += shape[-1] == HIDDEN
+    return dict(found)
+
+
+# x goes out and y comes back, then dy and dx do. `ring` visits three peers, and it and `ragged`
+# send x again for the backward pass. The tensor axis adds up y and dx.
+@pytest.mark.parametrize(
+    ("dispatch", "expected"),
+    [
+        ("ragged", {"ragged-all-to-all": 4, "all-gather": 0}),
+        pytest.param("all_to_all", {"all-to-all": 4}, marks=slow),
+        pytest.param("ring", {"collective-permute": 15}, marks=slow),
+        pytest.param("all_gather", {"all-gather": 2, "reduce-scatter": 2}, marks=slow),
+    ],
+)
+def test_a_training_step_has_just_these_collectives(dispatch, expected):
+    report = compile_layer(train, dispatch, SMALL, TOKENS, expert=4, tensor=2)
+    assert rows_moved(report) == expected | {"all-reduce": 2}
+    assert {"moe_up", "moe_weight_gradient"} < {kernel.name for kernel in report.kernels}
+
+
+@slow
+def test_fsdp_gathers_only_its_own_experts():
+    report = compile_layer(train, "all_to_all", SMALL, TOKENS, fsdp=2, expert=4)
+    weights = [
+        (kind, math.prod(shape)) for kind, _, shape in arrays_moved(report) if len(shape) == 3
+    ]
+    size = 4 * HIDDEN * INNER
+    assert sorted(weights) == [("all-gather", size)] * 3 + [("reduce-scatter", size // 2)] * 3
+
+
+@slow
+@pytest.mark.parametrize("dispatch", STRATEGIES)
+def test_fp8_activations_travel_as_bytes(dispatch):
+    report = compile_layer(forward, dispatch, SMALL, TOKENS, "fp8_block", expert=2)
+    dtypes = [dtype for _, dtype, shape in arrays_moved(report) if shape[-1] == HIDDEN]
+    assert sorted(dtypes) == ["f32" if dispatch == "all_gather" else "bf16", "u8"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dispatch", "step"), [("auto", train), *((name, forward) for name in STRATEGIES)]
+)
+def test_scratch_does_not_grow_with_the_ranks(dispatch, step):
+    one = compile_layer(step, "auto", DEEPSEEK, 4096, expert=1).scratch_bytes
+    many = compile_layer(step, dispatch, DEEPSEEK, 4096, expert=32).scratch_bytes
+    print(f"{one / 1e9:.2f} GB on one rank, {many / 1e9:.2f} GB on each of 32")
+    assert many < 3 * one
