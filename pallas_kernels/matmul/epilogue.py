@@ -38,12 +38,7 @@ class Epilogue:
         """The part of `tile` that this consumer computes."""
         if self.tactic.swap:
             return tile._replace(column=tile.column + self.consumer * self.tactic.consumer_columns)
-        skipped = self.consumer * CHUNK
-        return tile._replace(
-            row=tile.row + skipped,
-            row_in_expert=tile.row_in_expert + skipped,
-            live_rows=tile.live_rows - skipped,
-        )
+        return tile.skip(self.consumer * CHUNK)
 
     def scale_rows(self, chunk: Tile, values: list[jax.Array]) -> list[jax.Array]:
         if (scales_gmem := self.operands.row_scales) is None:

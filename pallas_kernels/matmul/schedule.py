@@ -21,6 +21,14 @@ class Tile(NamedTuple):
     live_rows: jax.Array  # The rest are padding.
     column: jax.Array
 
+    def skip(self, rows: jax.Array) -> "Tile":
+        """The same tile without its first `rows`."""
+        return self._replace(
+            row=self.row + rows,
+            row_in_expert=self.row_in_expert + rows,
+            live_rows=self.live_rows - rows,
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:

@@ -32,6 +32,7 @@ from pallas_kernels.matmul.weights import FP8_BLOCK
 from pallas_kernels.rounding import Rounding, Rows
 
 _ROW_PIECES = row_pieces(threads=8, vector=8)
+_MX_ROWS = 16  # Rounded at a time: a tall tile's would spill registers.
 
 
 class Staging:
@@ -115,17 +116,26 @@ class Store:
         if self.out_gmem.values.dtype == jnp.float32:
             self._put_live_rows(chunk, values, plgpu.Layout.WGMMA)
         elif self.rule == "mx":
-            rows = self._in_rows(rounding.round_to_odd(values)).astype(jnp.float32)
-            self._put_live_rows(chunk, rounding.round_mx(rows, _ROW_PIECES), _ROW_PIECES)
+            self._store_mx(chunk, values)
         elif has_no_padding or (is_mostly_padding and self.rule is None):
-            self._put_live_rows(chunk, self._in_rows(values), _ROW_PIECES)
+            staged_smem = self.staging.stage(values, self.tactic.swap)
+            self._put_live_rows(chunk, plgpu.load(staged_smem, layout=_ROW_PIECES), _ROW_PIECES)
         else:
             self.staging.send(
                 values, self.out_gmem.values, chunk.row, chunk.column, self.tactic.swap
             )
 
-    def _in_rows(self, values: jax.Array) -> jax.Array:
-        return plgpu.load(self.staging.stage(values, self.tactic.swap), layout=_ROW_PIECES)
+    def _store_mx(self, chunk: Tile, values: jax.Array) -> None:
+        """A block's values lie in two warps, so they are rounded after staging has turned them."""
+        staged_smem = self.staging.stage(rounding.round_to_odd(values), self.tactic.swap)
+
+        @pl.loop(0, self.tactic.consumer_rows, step=_MX_ROWS)
+        def _(first: jax.Array) -> None:
+            some_smem = staged_smem.at[pl.ds(pl.multiple_of(first, _MX_ROWS), _MX_ROWS)]
+            rows = plgpu.load(some_smem, layout=_ROW_PIECES).astype(jnp.float32)
+            self._put_live_rows(
+                chunk.skip(first), rounding.round_mx(rows, _ROW_PIECES), _ROW_PIECES
+            )
 
     def _to_fp8(self, block: tuple[tuple[Tile, jax.Array], ...]) -> list[tuple[Tile, jax.Array]]:
         """Stores the scales of 128 columns, and returns their codes."""
