@@ -49,7 +49,7 @@ def _measure(mesh: jax.sharding.Mesh, strategy: str, ids: np.ndarray) -> tuple[f
     """The microseconds of an exchange there and back, and whether it was right."""
     rng, experts = np.random.default_rng(1), _EXPERTS.value
     x = rng.integers(1, 9, (len(ids), _HIDDEN.value), np.int8).astype(_DTYPE)
-    weights, marks = rng.uniform(0.5, 1, ids.shape), rng.uniform(1, 2, experts)
+    weights, marks = (1 + rng.random(shape, np.float32) for shape in (ids.shape, experts))
     factors = (marks[ids] * weights).sum(1, keepdims=True)
     arrays = Routed(x, ids, weights), marks, factors  # type: ignore[arg-type]
     routed, own_marks, own_factors = jax.device_put(

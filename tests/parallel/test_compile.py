@@ -27,7 +27,7 @@ def forward(parallel, x, ids, weights, experts):
 
 def train(parallel, x, ids, weights, experts):
     y, pull_back = jax.vjp(lambda x, w, e: forward(parallel, x, ids, w, e), x, weights, experts)
-    return y, pull_back(x)
+    return y, pull_back(-x)
 
 
 def compile_layer(step, dispatch, shape, tokens, weight_format=None, **sizes):
@@ -71,7 +71,7 @@ def arrays_moved(report):
 
 
 def rows_moved(report):
-    """How many arrays of token rows each kind of collective moves. XLA may flatten an all-reduce's."""
+    """How many arrays of rows each kind of collective moves. XLA may flatten an all-reduce's."""
     found = collections.Counter()
     for kind, _, shape in arrays_moved(report):
         assert len(shape) <= 2, f"{kind} moves the experts' weights"
@@ -82,8 +82,8 @@ def rows_moved(report):
     return dict(found)
 
 
-# x goes out and y comes back, then dy and dx do. `ring` visits three peers, and it and `ragged`
-# send x again for the backward pass. The tensor axis adds up y and dx.
+# x goes out and y comes back, then dy and dx do. `ring` visits three peers, and sends x again
+# for the backward pass. The tensor axis adds up y and dx.
 @pytest.mark.parametrize(
     ("dispatch", "expected"),
     [
@@ -118,11 +118,19 @@ def test_fp8_activations_travel_as_bytes(dispatch):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("dispatch", "step"), [("auto", train), *((name, forward) for name in STRATEGIES)]
-)
-def test_scratch_does_not_grow_with_the_ranks(dispatch, step):
-    one = compile_layer(step, "auto", DEEPSEEK, 4096, expert=1).scratch_bytes
-    many = compile_layer(step, dispatch, DEEPSEEK, 4096, expert=32).scratch_bytes
-    print(f"{one / 1e9:.2f} GB on one rank, {many / 1e9:.2f} GB on each of 32")
-    assert many < 3 * one
+@pytest.mark.parametrize("dispatch", ["auto", "all_to_all", "ring", "all_gather"])
+def test_scratch_on_32_ranks_is_under_three_times_that_on_one(dispatch):
+    assert scratch(forward, dispatch, 32) < 3 * scratch(forward, "auto", 1)
+
+
+@slow
+def test_a_training_steps_scratch_does_not_grow_with_the_ranks():
+    """On few ranks, XLA hides most scratch in the buffers of the weights' large gradients."""
+    assert scratch(train, "auto", 128) < 1.2 * scratch(train, "auto", 32)
+
+
+@functools.cache
+def scratch(step, dispatch, ranks):
+    nbytes = compile_layer(step, dispatch, DEEPSEEK, 4096, expert=ranks).scratch_bytes
+    print(f"{step.__name__}, {dispatch}, {ranks} ranks: {nbytes / 1e9:.2f} GB")
+    return nbytes
