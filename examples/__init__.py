@@ -1,0 +1,1 @@
+"""Programs that show moe-jax in use. They are not part of the wheel."""
