@@ -3,7 +3,7 @@
 from moe_jax import linen
 from moe_jax._activations import ClampedSwiGLU
 from moe_jax._aux import Aux
-from moe_jax._checkpoints import load_layer
+from moe_jax._checkpoints import list_moe_layers, load_layer
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_experts, grouped_matmul, route
 from moe_jax._layer import MoE, SelectionBias
@@ -27,6 +27,7 @@ __all__ = [
     "dequantize",
     "grouped_matmul",
     "linen",
+    "list_moe_layers",
     "load_layer",
     "quantize",
     "route",

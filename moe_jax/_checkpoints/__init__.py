@@ -1,5 +1,5 @@
 """Loading a layer from a Hugging Face checkpoint."""
 
-from moe_jax._checkpoints.load import load_layer
+from moe_jax._checkpoints.load import list_moe_layers, load_layer
 
-__all__ = ["load_layer"]
+__all__ = ["list_moe_layers", "load_layer"]

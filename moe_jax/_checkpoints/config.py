@@ -1,51 +1,97 @@
-"""A checkpoint's config.json."""
+"""The settings in a checkpoint's JSON files."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from moe_jax._checkpoints.files import listing, read_json
 from moe_jax._checkpoints.sources import Source
 
 
+@dataclasses.dataclass(frozen=True)
 class Config:
-    """Checked access to the settings. None has a default: a wrong guess would load silently."""
+    """Checked access to a JSON object. A setting that is null counts as absent."""
 
-    def __init__(self, source: Source) -> None:
-        path = source.find("config.json")
-        if path is None:
-            raise FileNotFoundError(
-                f"{source} has no config.json. It holds {listing(source.names())}."
-            )
-        self.path = path
-        self._values = read_json(path)
+    path: Path
+    values: Mapping[str, Any]
+    prefix: str = ""  # The keys that lead to this object within the file.
 
-    def count(self, key: str) -> int:
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """Only for settings that real checkpoints omit: a wrong guess would load silently."""
+        absent = {key: value for key, value in defaults.items() if key not in self}
+        return dataclasses.replace(self, values={**self.values, **absent})
+
+    def section(self, key: str) -> "Config":
+        values = self._checked(key, "an object", lambda value: isinstance(value, dict))
+        return Config(self.path, values, f"{self.prefix}{key}.")
+
+    def count(self, *synonyms: str, least: int = 1) -> int:
+        kind = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        counts = {
+            self._checked(key, kind, lambda value: type(value) is int and value >= least)
+            for key in [key for key in synonyms if key in self] or synonyms[:1]
+        }
+        if len(counts) > 1:
+            raise ValueError(f"{' and '.join(synonyms)} in {self.path} must agree, but differ.")
+        return counts.pop()
+
+    def number(self, key: str) -> float:
+        return self._checked(
+            key, "a number", lambda value: type(value) in (int, float) and math.isfinite(value)
+        )
+
+    def flag(self, key: str) -> bool:
+        return self._checked(key, "true or false", lambda value: isinstance(value, bool))
+
+    def integers(self, key: str) -> list[int]:
+        return self._checked(
+            key,
+            "a list of integers",
+            lambda value: isinstance(value, list) and all(type(item) is int for item in value),
+        )
+
+    def one_of(self, key: str, *options: Any) -> Any:
         value = self._required(key)
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        if value not in options:
+            raise self.unsupported(key, f"It knows {', '.join(map(str, options))}.")
+        return options[options.index(value)]
+
+    def choice[T](self, key: str, options: Mapping[Any, T]) -> T:
+        return options[self.one_of(key, *options)]
+
+    def unsupported(self, key: str, detail: str) -> ValueError:
+        return ValueError(
+            f"{self.prefix}{key} in {self.path} is {json.dumps(self.values.get(key)):.80}, "
+            f"which load_layer does not support. {detail}"
+        )
+
+    def _checked(self, key: str, kind: str, is_valid: Callable[[Any], bool]) -> Any:
+        if not is_valid(value := self._required(key)):
             raise ValueError(
-                f"{key} in {self.path} must be a positive integer, but is {json.dumps(value)}."
+                f"{self.prefix}{key} in {self.path} must be {kind}, but is {json.dumps(value)}."
             )
         return value
 
-    def choice[T](self, key: str, options: Mapping[str, T]) -> T:
-        value = self._required(key)
-        if not isinstance(value, str) or value not in options:
-            raise ValueError(
-                f"{key} in {self.path} is {json.dumps(value)}, which load_layer does not support. "
-                f"It knows {', '.join(options)}."
-            )
-        return options[value]
-
-    def refuse_quantised(self) -> None:
-        if scheme := self._values.get("quantization_config"):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-            raise ValueError(
-                f"{self.path} describes a quantised checkpoint ({method or 'quantization_config'})"
-                ", but load_layer reads only float32, bfloat16 and float16 weights."
-            )
-
     def _required(self, key: str) -> Any:
-        if key not in self._values:
-            raise ValueError(f"{self.path} lacks the setting {key}.")
-        return self._values[key]
+        if key not in self:
+            raise ValueError(f"{self.path} lacks the setting {self.prefix}{key}.")
+        return self.values[key]
+
+
+def read_config(source: Source) -> Config:
+    """The settings of the checkpoint's language model."""
+    path = source.find("config.json")
+    if path is None:
+        raise FileNotFoundError(f"{source} has no config.json. It holds {listing(source.names())}.")
+    config = Config(path, read_json(path))
+    if "text_config" not in config:
+        return config
+    # A multimodal model nests them, but may describe its quantisation at either level.
+    quantization = config.values.get("quantization_config")
+    return config.section("text_config").with_defaults(quantization_config=quantization)

@@ -1,42 +1,12 @@
 """How each model family stores its MoE layers. A new family is one entry in `FAMILIES`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-import numpy as np
-
+from moe_jax._checkpoints import settings
 from moe_jax._checkpoints.config import Config
-from moe_jax._rule import RoutingRule
-
-# From transformers' `hidden_act`. Its plain "gelu" is the erf form, which "geglu" is not.
-GATED_ACTIVATIONS = {
-    "silu": "swiglu",
-    "swish": "swiglu",
-    "gelu_pytorch_tanh": "geglu",
-    "gelu_new": "geglu",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Matrices:
-    """A tensor in PyTorch's [..., out, in] order, holding parameters one after another in `out`.
-
-    Attributes:
-      parameters: The attributes of `MoE` that it fills, all of one shape.
-      names: What it may be called within the block: the original name, then transformers 5's.
-    """
-
-    parameters: tuple[str, ...]
-    names: tuple[str, ...]
-
-    def stored_shape(self, parameter_shape: tuple[int, ...]) -> tuple[int, ...]:
-        *stack, inputs, outputs = parameter_shape
-        return (*stack, len(self.parameters) * outputs, inputs)
-
-    def split(self, tensor: np.ndarray) -> dict[str, np.ndarray]:
-        parts = np.split(tensor.swapaxes(-1, -2), len(self.parameters), axis=-1)
-        return dict(zip(self.parameters, parts, strict=True))
+from moe_jax._checkpoints.layouts import GATE_AND_UP, Layout, fused_experts, mlp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,40 +14,86 @@ class Family:
     """One `model_type`.
 
     Attributes:
-      block: The name of the MoE block within a decoder layer.
-      tensors: The block's tensors. Between them they fill every parameter.
+      layouts: The tensors that its MoE block may have. Those for one parameter are alternatives.
       settings: Gives `MoE`'s arguments.
+      sparse_layers: Gives the layers that have an MoE block, from the number of layers.
+      blocks: What the MoE block may be called within a decoder layer.
     """
 
-    block: str
-    tensors: tuple[Matrices, ...]
+    layouts: tuple[Layout, ...]
     settings: Callable[[Config], Mapping[str, Any]]
+    sparse_layers: Callable[[Config, int], Container[int]] = settings.every_layer
+    blocks: tuple[str, ...] = ("mlp",)
 
-    def spellings(self, tensor: Matrices, layer: int) -> list[str]:
-        # A model saved without its language-model head has no "model." in its names.
-        return [
-            f"{root}layers.{layer}.{self.block}.{name}"
-            for root in ("model.", "")
-            for name in tensor.names
-        ]
+    def moe_layers(self, config: Config) -> list[int]:
+        count = config.count("num_hidden_layers")
+        sparse = self.sparse_layers(config, count)
+        return [layer for layer in range(count) if layer in sparse]
 
+
+_GATE = Layout("gate.weight", ("w_router",))
+_ROUTER = Layout("router.weight", ("w_router",))
+_EXPERTS = *mlp("experts.{expert}"), *fused_experts()
+_SHARED_EXPERT = mlp("shared_expert", "shared_")
+
+_DEEPSEEK = Family(
+    (
+        _GATE,
+        Layout("gate.e_score_correction_bias", ("selection_bias",)),
+        *_EXPERTS,
+        *mlp("shared_experts", "shared_"),
+    ),
+    settings.deepseek,
+    settings.deepseek_layers,
+)
 
 FAMILIES = {
-    "granitemoe": Family(
-        block="block_sparse_moe",
-        tensors=(
-            Matrices(("w_router",), ("router.layer.weight", "router.weight")),
-            Matrices(("w_gate", "w_up"), ("input_linear.weight", "experts.gate_up_proj")),
-            Matrices(("w_down",), ("output_linear.weight", "experts.down_proj")),
+    "deepseek_v3": _DEEPSEEK,
+    "glm4_moe": _DEEPSEEK,
+    "gpt_oss": Family(
+        (
+            _ROUTER,
+            Layout("router.bias", ("b_router",)),
+            *fused_experts(is_input_major=True, is_interleaved=True),
+            Layout("experts.gate_up_proj_bias", ("b_gate", "b_up"), is_interleaved=True),
+            Layout("experts.down_proj_bias", ("b_down",)),
         ),
-        settings=lambda config: {
-            "hidden_size": config.count("hidden_size"),
-            "intermediate_size": config.count("intermediate_size"),
-            "num_experts": config.count("num_local_experts"),
-            "top_k": config.count("num_experts_per_tok"),
-            "activation": config.choice("hidden_act", GATED_ACTIVATIONS),
-            # A softmax over the chosen k equals a softmax over all, normalised over the k.
-            "routing": RoutingRule("softmax", normalize=True),
-        },
+        settings.gpt_oss,
     ),
+    "granitemoe": Family(
+        (
+            Layout("router.layer.weight", ("w_router",)),
+            Layout("input_linear.weight", GATE_AND_UP),
+            Layout("output_linear.weight", ("w_down",)),
+            _ROUTER,
+            *fused_experts(),
+        ),
+        settings.mixtral,
+        blocks=("block_sparse_moe",),
+    ),
+    "kimi_k2": _DEEPSEEK,
+    "llama4_text": Family(
+        # Quantisers that know only linear layers give each expert its own.
+        (_ROUTER, *fused_experts(is_input_major=True), *mlp("experts.{expert}"), *_SHARED_EXPERT),
+        settings.llama4,
+        settings.llama4_layers,
+        blocks=("feed_forward",),
+    ),
+    "mixtral": Family(
+        (_GATE, *mlp("experts.{expert}", names=("w1", "w3", "w2")), *fused_experts()),
+        settings.mixtral,
+        blocks=("block_sparse_moe", "mlp"),
+    ),
+    "olmoe": Family((_GATE, *_EXPERTS), settings.olmoe),
+    "qwen2_moe": Family(
+        (
+            _GATE,
+            *_EXPERTS,
+            *_SHARED_EXPERT,
+            Layout("shared_expert_gate.weight", ("shared_w_router",)),
+        ),
+        settings.qwen2,
+        settings.qwen_layers,
+    ),
+    "qwen3_moe": Family((_GATE, *_EXPERTS), settings.qwen3, settings.qwen_layers),
 }

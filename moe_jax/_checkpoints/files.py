@@ -1,17 +1,16 @@
-"""Opening JSON and safetensors files, with errors that say what is wrong with which."""
+"""Opening files, with errors that say what is wrong with which."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from moe_jax._checkpoints.extra import import_extra
-
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    _refuse_pointer(path)
+    refuse_pointer(path)
     try:
         # Given bytes, json detects byte-order marks, UTF-16 and UTF-32.
         content = json.loads(path.read_bytes())
@@ -22,26 +21,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def open_safetensors(path: Path) -> Any:
-    """A context manager that maps the file. Only the tensors asked for are read."""
-    safetensors = import_extra("safetensors", "to read weights")
-    _refuse_pointer(path)
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} ({path.stat().st_size:,} bytes) is cut off, or is not a safetensors file: "
-            f"{error}. Download or copy it again."
-        ) from error
-
-
 def listing(names: Iterable[str], most: int = 12) -> str:
     ordered = sorted(names)
     rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return (", ".join(ordered[:most]) or "nothing") + rest
 
 
-def _refuse_pointer(path: Path) -> None:
+def runs(numbers: Iterable[int]) -> str:
+    """Shortens rising numbers.
+
+    >>> runs([1, 3, 4, 5])
+    '1, 3 to 5'
+    """
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in group] for _, group in groups]
+    return ", ".join(f"{s[0]} to {s[-1]}" if len(s) > 1 else str(s[0]) for s in spans) or "none"
+
+
+def refuse_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ValueError(

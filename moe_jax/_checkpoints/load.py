@@ -8,11 +8,18 @@ from jax.typing import DTypeLike
 
 from moe_jax import _checks
 from moe_jax._backends import BACKEND_NAMES
-from moe_jax._checkpoints.config import Config
-from moe_jax._checkpoints.families import FAMILIES, Family, Matrices
+from moe_jax._checkpoints.block import Block
+from moe_jax._checkpoints.config import Config, read_config
+from moe_jax._checkpoints.encodings.methods import declared_encoding, undeclared_encoding
+from moe_jax._checkpoints.families import FAMILIES, Family
+from moe_jax._checkpoints.files import runs
+from moe_jax._checkpoints.reader import Reader
 from moe_jax._checkpoints.sources import open_source
 from moe_jax._checkpoints.weights import Weights
+from moe_jax._experts import MATRICES
 from moe_jax._layer import MoE
+from moe_jax._parameters import NAMES
+from moe_jax._quant.variables import QuantizedWeight
 
 
 def load_layer(
@@ -24,15 +31,16 @@ def load_layer(
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> MoE:
-    """Loads one MoE block of a GraniteMoE checkpoint. Needs the `checkpoints` extra.
+    """Loads one MoE block of a Hugging Face checkpoint. Needs the `checkpoints` extra.
 
-    For example, `load_layer("ibm-granite/granite-3.1-1b-a400m-instruct", layer=3)`.
+    For example, `load_layer("ibm-granite/granite-3.1-1b-a400m-instruct", layer=3)`. Quantised
+    experts keep their codes and scales. docs/checkpoints.md lists the families and formats.
 
     Args:
       source: A folder with config.json and safetensors weights, or the id of a repository on the
         Hugging Face Hub. A folder of that name comes first.
-      layer: Which decoder layer, counting from 0.
-      dtype: The dtype of the parameters; by default, the one they are stored in.
+      layer: Which decoder layer, counting from 0; `list_moe_layers` gives the choices.
+      dtype: The dtype of the parameters that are not quantised; by default, the stored one.
       backend: As for `MoE`.
       revision: A branch, tag or commit of the Hub repository.
       token: A Hub access token; by default, the one that huggingface_hub has saved.
@@ -48,21 +56,42 @@ def load_layer(
 
     # Whatever config.json can rule out is ruled out before any weights are fetched.
     files = open_source(source, revision, token)
-    config = Config(files)
+    config = read_config(files)
     family = config.choice("model_type", FAMILIES)
-    config.refuse_quantised()
-    if layer >= (num_layers := config.count("num_hidden_layers")):
-        raise ValueError(
-            f"layer must be between 0 and {num_layers - 1}, as num_hidden_layers in "
-            f"{config.path} is {num_layers}, but got {layer}."
-        )
+    _check_layer(layer, family, config)
+    encoding = declared_encoding(config)
     module = _empty_module(family, config, backend)
 
-    weights = Weights(files)
-    for tensor in family.tensors:
-        _fill(module, tensor, weights, family.spellings(tensor, layer), dtype)
-    module.param_dtype = jnp.result_type(module.experts.w_up)
+    block = Block(Weights(files), family, layer)
+    reader = Reader(block, encoding or undeclared_encoding(files, block), module.num_experts)
+    _fill(module, reader, dtype)
+    block.refuse_unused()
     return module
+
+
+def list_moe_layers(
+    source: str | os.PathLike[str], *, revision: str | None = None, token: str | bool | None = None
+) -> list[int]:
+    """The numbers of a checkpoint's layers that have an MoE block rather than a dense one.
+
+    It reads only config.json. The arguments and errors are those of `load_layer`.
+    """
+    config = read_config(open_source(source, revision, token))
+    return config.choice("model_type", FAMILIES).moe_layers(config)
+
+
+def _check_layer(layer: int, family: Family, config: Config) -> None:
+    moe_layers = family.moe_layers(config)
+    if layer in moe_layers:
+        return
+    if layer < (count := config.count("num_hidden_layers")):
+        cause = f"Layer {layer} is dense, according to {config.path}."
+    else:
+        cause = (
+            f"layer must be between 0 and {count - 1}, as num_hidden_layers in {config.path} "
+            f"is {count}, but got {layer}."
+        )
+    raise ValueError(f"{cause} The MoE layers are: {runs(moe_layers)}.")
 
 
 def _empty_module(family: Family, config: Config, backend: str) -> MoE:
@@ -74,10 +103,16 @@ def _empty_module(family: Family, config: Config, backend: str) -> MoE:
         raise ValueError(f"{config.path} describes no valid layer: {error}") from error
 
 
-def _fill(
-    module: MoE, tensor: Matrices, weights: Weights, spellings: list[str], dtype: DTypeLike | None
-) -> None:
-    """The host's copy of the tensor is freed on return, before the next is read."""
-    shape = tensor.stored_shape(getattr(module, tensor.parameters[0]).shape)
-    for name, value in tensor.split(weights.read(spellings, shape)).items():
-        getattr(module, name).set_value(jnp.asarray(value, dtype))
+def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
+    variables = {name: held for name in NAMES if (held := getattr(module, name)) is not None}
+    places = {name: reader.locate(name, variable.shape) for name, variable in variables.items()}
+    is_quantized = reader.are_quantized([matrix for name in MATRICES for matrix in places[name]])
+    for name, pieces in places.items():
+        if is_quantized and name in MATRICES:
+            matrices = reader.read_quantized(pieces)
+            module.weight_format = matrices.format
+            setattr(module, name, QuantizedWeight(matrices, variables[name].get_metadata()))
+        else:
+            own_dtype = jnp.float32 if name == "selection_bias" else dtype
+            variables[name].set_value(reader.read_floats(pieces, own_dtype))
+    module.param_dtype = variables["w_router" if is_quantized else "w_up"].dtype

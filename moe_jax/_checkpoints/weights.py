@@ -1,73 +1,59 @@
-"""Finding and reading a checkpoint's tensors, in one safetensors file or in shards."""
+"""Finding a checkpoint's tensors, in one safetensors file or in shards."""
 
 import difflib
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
-import numpy as np
-
-from moe_jax._checkpoints.files import listing, open_safetensors, read_json
+from moe_jax._checkpoints.files import listing, read_json
 from moe_jax._checkpoints.sources import Source
+from moe_jax._checkpoints.tensors import Tensor, tensors_in
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth")
-_FLOATS = ("F32", "BF16", "F16")
 
 
 class Weights:
-    """Knows which file holds each tensor, and fetches a shard only when it is read."""
+    """Knows which file holds each tensor, and fetches a shard only when it is needed."""
 
     def __init__(self, source: Source) -> None:
         # The same order as transformers, which matters when an old save lies beside a new one.
         path = source.find(_SINGLE_FILE, _INDEX)
         if path is None:
             raise _no_weights(source)
-        self._source, self._catalogue = source, path
+        self._source, self.catalogue = source, path
+        self._opened: dict[str, dict[str, Tensor]] = {}
         if path.name == _INDEX:
             self._shards = _read_index(path)
         else:
-            with open_safetensors(path) as file:
-                self._shards = dict.fromkeys(file.keys(), _SINGLE_FILE)
+            self._opened[_SINGLE_FILE] = tensors_in(path)
+            self._shards = dict.fromkeys(self._opened[_SINGLE_FILE], _SINGLE_FILE)
+        self.names = self._shards.keys()
 
-    def read(self, spellings: Sequence[str], shape: tuple[int, ...]) -> np.ndarray:
-        """Reads the tensor that goes by one of these names, and must have this shape."""
-        name = self._stored_name(spellings)
-        path = self._source.find(self._shards[name])
-        if path is None:
-            raise FileNotFoundError(
-                f"{self._source} lacks {self._shards[name]}, where {self._catalogue} puts {name}."
-            )
-        with open_safetensors(path) as file:
-            if name not in file.keys():  # noqa: SIM118 (the file is not a mapping)
-                raise ValueError(f"{path} lacks {name}, though {self._catalogue} puts it there.")
-            header = file.get_slice(name)
-            if header.get_dtype() not in _FLOATS:
-                raise ValueError(
-                    f"{name} in {path} is stored as {header.get_dtype()}, but load_layer reads "
-                    "only float32, bfloat16 and float16, and no quantised weights."
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._shards:
+            raise self.lacks([name])
+        shard = self._shards[name]
+        if shard not in self._opened:
+            path = self._source.find(shard)
+            if path is None:
+                raise FileNotFoundError(
+                    f"{self._source} lacks {shard}, where {self.catalogue} puts {name}."
                 )
-            if tuple(header.get_shape()) != shape:
-                raise ValueError(
-                    f"{name} in {path} has shape {tuple(header.get_shape())}, "
-                    f"but config.json calls for {shape}."
-                )
-            return np.asarray(file.get_tensor(name))
+            self._opened[shard] = tensors_in(path)
+        if name not in self._opened[shard]:
+            raise ValueError(f"{shard} lacks {name}, though {self.catalogue} puts it there.")
+        return self._opened[shard][name]
 
-    def _stored_name(self, spellings: Sequence[str]) -> str:
-        found = [name for name in spellings if name in self._shards]
-        if len(found) > 1:
-            raise ValueError(
-                f"{self._catalogue} has both {' and '.join(found)}, which name the same weights. "
-                "Keep one."
-            )
-        if not found:
-            nearest = difflib.get_close_matches(spellings[0], self._shards, cutoff=0)
-            raise ValueError(
-                f"{self._catalogue} lacks the tensor {' or '.join(spellings)}. "
-                f"The nearest it has: {listing(nearest)}."
-            )
-        return found[0]
+    def lacks(self, spellings: Sequence[str]) -> ValueError:
+        # difflib is too slow for the 100,000 names of a large model, so it gets a shortlist.
+        words = set(spellings[0].split("."))
+        related = sorted(self.names, key=lambda name: len(words ^ set(name.split("."))))[:100]
+        nearest = difflib.get_close_matches(spellings[0], related, cutoff=0)
+        return ValueError(
+            f"{self.catalogue} lacks the tensor {' or '.join(spellings)}. "
+            f"The nearest it has: {listing(nearest)}."
+        )
 
 
 def _read_index(path: Path) -> dict[str, str]:

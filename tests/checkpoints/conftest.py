@@ -4,9 +4,6 @@ import pytest
 
 from .tiny import TINY
 
-# Scripts for PyTorch's interpreter, which the search for doctests would import.
-collect_ignore = ["make_tiny_granite.py", "record_granite.py"]
-
 
 @pytest.fixture
 def single(tmp_path):
@@ -18,3 +15,9 @@ def single(tmp_path):
 def sharded(tmp_path):
     """A copy of the sharded checkpoint, free to damage."""
     return shutil.copytree(TINY / "sharded", tmp_path / "sharded")
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """Copies any checkpoint, to be damaged."""
+    return lambda folder: shutil.copytree(folder, tmp_path / "copy")

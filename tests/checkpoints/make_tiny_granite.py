@@ -36,8 +36,40 @@ def build(hidden_act: str) -> GraniteMoeForCausalLM:
     return GraniteMoeForCausalLM(config).to(torch.bfloat16).eval()
 
 
+def write_whole_model() -> None:
+    """For examples/granite, with the real model's kinds of attention and scaling."""
+    torch.manual_seed(0)
+    config = GraniteMoeConfig(
+        vocab_size=32,
+        hidden_size=HIDDEN,
+        intermediate_size=INTERMEDIATE,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=5,
+        num_experts_per_tok=3,
+        initializer_range=0.4,
+        tie_word_embeddings=True,
+        attention_multiplier=0.3,
+        embedding_multiplier=1.5,
+        residual_multiplier=0.7,
+        logits_scaling=3.0,
+        rope_parameters={"rope_type": "default", "rope_theta": 50.0},
+    )
+    model = GraniteMoeForCausalLM(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.normal_()
+    model.save_pretrained(FOLDER / "whole")
+    prompt = torch.tensor([[5, 9, 20, 3, 17]])
+    tokens = model.generate(prompt, max_new_tokens=12, do_sample=False)
+    logits = model(tokens).logits
+    np.savez(FOLDER / "whole/expected.npz", prompt=prompt[0], tokens=tokens[0], logits=logits[0])
+
+
 def main() -> None:
     shutil.rmtree(FOLDER, ignore_errors=True)
+    write_whole_model()
     build("silu").save_pretrained(FOLDER / "original")
     build("silu").save_pretrained(FOLDER / "fused", save_original_format=False)
     build("silu").save_pretrained(FOLDER / "sharded", max_shard_size="4KB")

@@ -1,8 +1,8 @@
-"""Records what goes into and comes out of each MoE block of a real Granite model, in float32.
+"""Records a real Granite model in float32: each MoE block's inputs and outputs, and an answer.
 
 Needs torch and transformers, but not JAX:
 
-    python tests/checkpoints/record_granite.py REPO_ID OUTPUT.npz
+    python tests/checkpoints/record_granite.py REPO_ID SYSTEM_PROMPT PROMPT OUTPUT.npz
 """
 
 import sys
@@ -13,11 +13,19 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def record(repo_id: str) -> dict[str, np.ndarray]:
+def record_answer(model, tokenizer, system_prompt: str, prompt: str) -> dict[str, np.ndarray]:
+    """Returns the tokens of the `conversation`, and those of the greedy `answer`."""
+    turns = [{"role": "system", "content": system_prompt}, {"role": "user", "content": prompt}]
+    tokens = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    conversation = tokens["input_ids"][0].numpy()
+    everything = model.generate(**tokens, max_new_tokens=64, do_sample=False)[0].numpy()
+    return {"conversation": conversation, "answer": everything[len(conversation) :]}
+
+
+def record_blocks(model, tokenizer) -> dict[str, np.ndarray]:
     """Returns the blocks' inputs `x` and outputs `y`, both [layers, T, H]."""
     text = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
-    tokens = AutoTokenizer.from_pretrained(repo_id)(text, return_tensors="pt")
-    model = AutoModelForCausalLM.from_pretrained(repo_id, dtype=torch.float32).model
+    tokens = tokenizer(text, return_tensors="pt")
     inputs, outputs = [], []
 
     def keep(block: torch.nn.Module, arguments: tuple[torch.Tensor], y: torch.Tensor) -> None:
@@ -32,6 +40,8 @@ def record(repo_id: str) -> dict[str, np.ndarray]:
 
 
 if __name__ == "__main__":
-    repo_id, output = sys.argv[1:]
-    recorded = record(repo_id)
-    np.savez(output, x=recorded["x"], y=recorded["y"])
+    repo_id, system_prompt, prompt, output = sys.argv[1:]
+    tokenizer = AutoTokenizer.from_pretrained(repo_id)
+    model = AutoModelForCausalLM.from_pretrained(repo_id, dtype=torch.float32)
+    answer = record_answer(model, tokenizer, system_prompt, prompt)
+    np.savez(output, **answer, **record_blocks(model.model, tokenizer))

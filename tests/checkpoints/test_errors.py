@@ -40,7 +40,7 @@ def test_bad_argument(arguments, kind, message):
         ({"model_type": "llama"}, r'config\.json is "llama".*It knows .*granitemoe'),
         ({"model_type": ["granitemoe"]}, r"model_type in .*config\.json"),
         ({"hidden_act": "gelu"}, r'hidden_act in .*config\.json is "gelu".*silu'),
-        ({"quantization_config": {"quant_method": "gptq"}}, r"config\.json .*quantised.*gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r'config\.json is "hqq".*gptq'),
         ({"hidden_size": "16"}, r'hidden_size in .*config\.json .*integer, but is "16"'),
         ({"num_local_experts": 0}, r"num_local_experts in .*config\.json .*positive"),
         ({"num_experts_per_tok": True}, r"num_experts_per_tok in .*config\.json .*true"),

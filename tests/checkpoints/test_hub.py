@@ -8,9 +8,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
-from moe_jax._checkpoints import load_layer
+from moe_jax import list_moe_layers, load_layer
 
-from .tiny import INDEX, TINY, assert_matches_transformers, shards_of
+from .tiny import INDEX, TINY, assert_matches_transformers, edit_settings, shards_of
 
 REPO_ID = "owner/tiny"
 COMMIT = "c" * 40
@@ -80,6 +80,18 @@ def test_passes_the_token_and_stays_on_the_commit_that_the_revision_named(downlo
 def test_fetches_no_weights_for_a_layer_out_of_range(download):
     with pytest.raises(ValueError, match="layer must be between"):
         load_layer(REPO_ID, 2)
+    assert requested(download) == {"config.json"}
+
+
+def test_listing_fetches_only_the_config(download):
+    assert list_moe_layers(REPO_ID, revision="v2", token="secret") == [0, 1]
+    download.assert_called_once_with(REPO_ID, "config.json", revision="v2", token="secret")
+
+
+def test_fetches_no_weights_in_an_unsupported_format(download, sharded):
+    edit_settings(sharded, {"quantization_config": {"quant_method": "bitsandbytes"}})
+    with pytest.raises(ValueError, match="bitsandbytes"):
+        load_layer(REPO_ID, 0)
     assert requested(download) == {"config.json"}
 
 

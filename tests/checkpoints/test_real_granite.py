@@ -1,5 +1,6 @@
-"""Every MoE block of a real model, on its real activations, against transformers."""
+"""A real model against transformers: every MoE block on its real activations, and an answer."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -14,9 +15,20 @@ from moe_jax._checkpoints import load_layer
 from .tiny import relative_error
 
 REPO_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPT = "Why is the sky blue?"
+
+pytestmark = [pytest.mark.slow, pytest.mark.network]
 
 
-def record(output):
+@pytest.fixture(scope="module")
+def example():
+    """Imported late, so that the other tests can be collected without the `examples` extra."""
+    return importlib.import_module("examples.granite.answer")
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory, example):
+    output = tmp_path_factory.mktemp("granite") / "recorded.npz"
     python = os.environ.get("MOE_JAX_TORCH_PYTHON", sys.executable)
     probe = subprocess.run([python, "-c", "import torch, transformers"], capture_output=True)
     if probe.returncode:
@@ -26,15 +38,22 @@ def record(output):
             pytrace=False,
         )
     script = Path(__file__).with_name("record_granite.py")
-    subprocess.run([python, script, REPO_ID, output], check=True)
-    with np.load(output) as recorded:
-        return recorded["x"], recorded["y"]
+    subprocess.run([python, script, REPO_ID, example.SYSTEM_PROMPT, PROMPT, output], check=True)
+    with np.load(output) as arrays:
+        return dict(arrays)
 
 
-@pytest.mark.slow
-@pytest.mark.network
-def test_every_block_matches_transformers(tmp_path):
-    inputs, outputs = record(tmp_path / "recorded.npz")
+def test_the_example_gives_the_same_greedy_tokens(recorded, example):
+    folder, tokenizer = example.download()
+    conversation = tokenizer.encode(example.chat(PROMPT)).ids
+    assert conversation == recorded["conversation"].tolist()
+    answer = list(example.Granite(folder, jnp.float32).generate(conversation, 64))
+    print(f"{len(answer)} tokens: {tokenizer.decode(answer)}")
+    assert answer == recorded["answer"].tolist()
+
+
+def test_every_block_matches_transformers(recorded):
+    inputs, outputs = recorded["x"], recorded["y"]
     assert len(inputs) == 24
     errors = np.zeros(len(inputs))
     for layer, (x, y) in enumerate(zip(inputs, outputs, strict=True)):

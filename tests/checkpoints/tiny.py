@@ -1,13 +1,19 @@
-"""The checkpoints that make_tiny_granite.py writes, and ways to alter copies of them."""
+"""The checkpoints that the make_tiny_*.py scripts write, and ways to alter copies of them."""
 
 import contextlib
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import deserialize
+from safetensors.numpy import save_file
+
+from moe_jax._checkpoints.tensors import DTYPES
 
 TINY = Path(__file__).with_name("tiny_granite")
+FAMILIES = TINY.with_name("tiny_families")
+QUANTIZED = TINY.with_name("tiny_quantized")
 INDEX = "model.safetensors.index.json"
 ROUTER = "model.layers.0.block_sparse_moe.router.layer.weight"
 DOWN = "model.layers.0.block_sparse_moe.output_linear.weight"
@@ -37,6 +43,18 @@ def edit_json(path):
 
 @contextlib.contextmanager
 def edit_tensors(folder):
-    tensors = {name: t.copy() for name, t in load_file(folder / "model.safetensors").items()}
+    dtypes = DTYPES | {"I64": np.int64}
+    tensors = {
+        name: np.frombuffer(entry["data"], dtypes[entry["dtype"]]).reshape(entry["shape"]).copy()
+        for name, entry in deserialize((folder / "model.safetensors").read_bytes())
+    }
     yield tensors
     save_file(tensors, folder / "model.safetensors")
+
+
+def edit_settings(folder, changes):
+    """Changes config.json. A dot in a key steps into an object."""
+    with edit_json(folder / "config.json") as config:
+        for path, value in changes.items():
+            *sections, key = path.split(".")
+            functools.reduce(dict.__getitem__, sections, config)[key] = value

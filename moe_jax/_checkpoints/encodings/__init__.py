@@ -1,0 +1,1 @@
+"""How quantised checkpoints encode a matrix, and which of our formats holds it unchanged."""

@@ -1,0 +1,182 @@
+"""Quantised checkpoints load with the values that their own libraries read from them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+import moe_jax
+from moe_jax import WeightFormat, dequantize, load_layer
+
+from .tiny import FAMILIES, QUANTIZED, edit_json, edit_settings, edit_tensors, relative_error
+
+EXPERTS = "model.layers.0.mlp.experts."
+WITH_ZERO_POINTS = WeightFormat("int4", 32, zero_point=True)
+FORMATS = {
+    "awq": WITH_ZERO_POINTS,
+    "compressed_fp8": WeightFormat("fp8"),
+    "compressed_fp8_block": WeightFormat("fp8_block"),
+    "compressed_int4_channel": WeightFormat("int4", None),
+    "compressed_int4_zeros": WITH_ZERO_POINTS,
+    "compressed_nvfp4": WeightFormat("nvfp4"),
+    "fp8_block": WeightFormat("fp8_block"),
+    "fp8_block_fused": WeightFormat("fp8_block"),
+    "fp8_fused": WeightFormat("fp8"),
+    "gptq": WITH_ZERO_POINTS,
+    "gptq_symmetric": WeightFormat("int4", None),
+    "gptq_v2": WITH_ZERO_POINTS,
+    "modelopt_fp8": WeightFormat("fp8"),
+    "modelopt_nvfp4": WeightFormat("nvfp4"),
+    "modelopt_nvfp4_fused": WeightFormat("nvfp4"),
+    "mxfp4": WeightFormat("mxfp4"),
+}
+
+
+def expected_of(name):
+    with np.load(QUANTIZED / name / "expected.npz") as expected:
+        return dict(expected)
+
+
+def assert_has_values_of(layer, name):
+    assert layer.weight_format == FORMATS[name]
+    experts, expected = dequantize(layer.experts), expected_of(name)
+    step = expected["step"]
+    for matrix in ("w_gate", "w_up", "w_down"):
+        values = np.asarray(getattr(experts, matrix))[:, ::step, ::step]
+        # nvfp4 has three factors, which the libraries combine in another order.
+        ulps = 2 if layer.weight_format.name == "nvfp4" else 0
+        np.testing.assert_array_max_ulp(values, expected[matrix], ulps)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_has_the_values_that_the_library_reads(name):
+    layer, expected = load_layer(QUANTIZED / name, 0), expected_of(name)
+    assert_has_values_of(layer, name)
+    assert relative_error(dequantize(layer)(expected["x"]), expected["y"]) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_runs_quantised(name):
+    layer, expected = load_layer(QUANTIZED / name, 0), expected_of(name)
+    y = nnx.jit(moe_jax.MoE.__call__)(layer, expected["x"])
+    # The fp8 formats also round activations, to three bits of mantissa.
+    assert relative_error(y, expected["y"]) < (0.1 if "fp8" in name else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["awq", "compressed_int4_zeros", "gptq", "gptq_v2"])
+def test_zero_points_0_and_15(name):
+    """The checkpoints have an output with only positive weights, and one with only negative."""
+    w_up = np.asarray(dequantize(load_layer(QUANTIZED / name, 0).experts.w_up))
+    expected = expected_of(name)["w_up"]
+    assert expected[..., 2].min() == 0 == expected[..., 5].max()
+    np.testing.assert_array_equal(w_up[..., [2, 5]], expected[..., [2, 5]])
+
+
+def test_nvfp4_gate_and_up_keep_their_own_global_scales(copy):
+    folder = copy(QUANTIZED / "modelopt_nvfp4")
+    with edit_tensors(folder) as tensors:
+        for module, global_scale in (("1.gate_proj", 0.01), ("1.up_proj", 0.1)):
+            tensors[f"{EXPERTS}{module}.weight"][...] = 0x53  # 1.5, then 3.
+            tensors[f"{EXPERTS}{module}.weight_scale"][...] = 2
+            tensors[f"{EXPERTS}{module}.weight_scale_2"][...] = global_scale
+    experts = dequantize(load_layer(folder, 0).experts)
+    column = np.tile(np.float32([3, 6]), 32)
+    np.testing.assert_array_equal(experts.w_gate[1, :, 7], column * np.float32(0.01))
+    np.testing.assert_array_equal(experts.w_up[1, :, 7], column * np.float32(0.1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_block_scale_of_three_tenths_is_used_as_it_is(copy, dtype):
+    folder = copy(QUANTIZED / "fp8_block")
+    with edit_tensors(folder) as tensors:
+        tensors[f"{EXPERTS}0.up_proj.weight"][...] = 1
+        tensors[f"{EXPERTS}0.up_proj.weight_scale_inv"] = np.full((1, 2), 0.3, dtype)
+    w_up = dequantize(load_layer(folder, 0).experts.w_up)
+    np.testing.assert_array_equal(w_up[0], np.float32(dtype(0.3)))
+
+
+def test_fused_fp8_may_have_a_scale_for_each_half(copy):
+    folder = copy(QUANTIZED / "fp8_fused")
+    with edit_tensors(folder) as tensors:
+        name = f"{EXPERTS}gate_up_proj_scale_inv"
+        tensors[name] = tensors[name] * np.float32([[1], [4]])
+    experts, expected = dequantize(load_layer(folder, 0).experts), expected_of("fp8_fused")
+    np.testing.assert_array_equal(experts.w_gate, expected["w_gate"])
+    np.testing.assert_array_equal(experts.w_up, 4 * expected["w_up"])
+
+
+def test_static_input_scales_are_kept_used_and_saved(copy, tmp_path):
+    folder = copy(QUANTIZED / "compressed_fp8")
+    settings = {"quant_method": "fp8", "activation_scheme": "static"}
+    edit_settings(folder, {"quantization_config": settings})
+    with edit_tensors(folder) as tensors:
+        for expert in range(3):
+            tensors[f"{EXPERTS}{expert}.down_proj.input_scale"][...] = 2.0 ** (30 + expert)
+    layer = load_layer(folder, 0)
+    assert_has_values_of(layer, "compressed_fp8")
+    assert layer.experts.w_down.input_scale.tolist() == [2**30, 2**31, 2**32]
+
+    graph, abstract = nnx.split(nnx.eval_shape(lambda: layer))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", nnx.state(layer))
+        checkpointer.wait_until_finished()
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "saved", abstract))
+    # Scales this large round every activation to zero.
+    np.testing.assert_array_equal(restored(expected_of("compressed_fp8")["x"]), 0)
+
+
+def test_modelopt_settings_only_in_their_own_file(copy):
+    folder = copy(QUANTIZED / "modelopt_nvfp4")
+    with edit_json(folder / "config.json") as config:
+        del config["quantization_config"]
+    assert_has_values_of(load_layer(folder, 0), "modelopt_nvfp4")
+
+
+def test_quantisation_settings_beside_a_text_config(copy):
+    folder = copy(QUANTIZED / "modelopt_nvfp4_fused")
+    (folder / "hf_quant_config.json").unlink()
+    with edit_json(folder / "config.json") as config:
+        quantization = config.pop("quantization_config")
+        config.update(text_config=dict(config), quantization_config=quantization)
+        config.update(model_type="llama4")
+    assert_has_values_of(load_layer(folder, 0), "modelopt_nvfp4_fused")
+
+
+def test_gptq_with_static_groups_and_biases_of_zero(copy):
+    folder = copy(QUANTIZED / "gptq")
+    edit_settings(
+        folder, {"quantization_config.desc_act": True, "quantization_config.static_groups": True}
+    )
+    with edit_tensors(folder) as tensors:
+        tensors[f"{EXPERTS}0.up_proj.bias"] = np.zeros(96, np.float16)
+    assert_has_values_of(load_layer(folder, 0), "gptq")
+
+
+def test_a_layer_that_the_quantiser_left_out(copy):
+    folder = copy(FAMILIES / "olmoe/original")
+    edit_settings(folder, {"quantization_config": {"quant_method": "fp8"}})
+    layer = load_layer(folder, 0)
+    assert layer.weight_format is None
+    np.testing.assert_array_equal(
+        layer.w_up[...], load_layer(FAMILIES / "olmoe/fused", 0).w_up[...]
+    )
+
+
+@pytest.mark.parametrize(("dtype", "shared"), [(None, jnp.float32), (jnp.bfloat16, jnp.bfloat16)])
+def test_dtype_leaves_the_routed_experts_alone(dtype, shared):
+    layer = load_layer(QUANTIZED / "awq", 0, dtype=dtype)
+    assert_has_values_of(layer, "awq")
+    assert (layer.shared_w_up.dtype, layer.w_router.dtype) == (shared, jnp.bfloat16)
+
+
+def test_gives_the_same_state_as_the_constructor():
+    built = nnx.eval_shape(lambda: moe_jax.MoE(64, 96, 3, 2, weight_format=WITH_ZERO_POINTS))
+    loaded = load_layer(QUANTIZED / "gptq", 0, dtype=jnp.float32)
+    described = [
+        jax.tree.map(lambda array: (array.shape, array.dtype), nnx.to_pure_dict(nnx.state(module)))
+        for module in (built, loaded)
+    ]
+    assert described[0] == described[1]
