@@ -47,7 +47,8 @@ class Attention(nnx.Module):
         query, key = self._rotate(query, positions), self._rotate(key, positions)
         cache = lax.dynamic_update_slice_in_dim(cache, jnp.stack([key, value]), start, axis=1)
         is_visible = jnp.arange(cache.shape[1]) <= positions[:, None]
-        y = jax.nn.dot_product_attention(query, *cache, mask=is_visible, scale=self.scale)
+        keys, values = cache
+        y = jax.nn.dot_product_attention(query, keys, values, mask=is_visible, scale=self.scale)
         return y.reshape(x.shape) @ self.w_output[...], cache
 
     def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:

@@ -15,13 +15,13 @@ class Family:
 
     Attributes:
       layouts: The tensors that its MoE block may have. Those for one parameter are alternatives.
-      settings: Gives `MoE`'s arguments.
+      arguments: Gives `MoE`'s arguments.
       sparse_layers: Gives the layers that have an MoE block, from the number of layers.
       blocks: What the MoE block may be called within a decoder layer.
     """
 
     layouts: tuple[Layout, ...]
-    settings: Callable[[Config], Mapping[str, Any]]
+    arguments: Callable[[Config], Mapping[str, Any]]
     sparse_layers: Callable[[Config, int], Container[int]] = settings.every_layer
     blocks: tuple[str, ...] = ("mlp",)
 

@@ -96,9 +96,9 @@ def _check_layer(layer: int, family: Family, config: Config) -> None:
 
 def _empty_module(family: Family, config: Config, backend: str) -> MoE:
     """A module whose parameters are only shapes, so that no random weights are drawn."""
-    settings = family.settings(config)
+    arguments = family.arguments(config)
     try:
-        return nnx.eval_shape(lambda: MoE(**settings, backend=backend, rngs=nnx.Rngs(0)))
+        return nnx.eval_shape(lambda: MoE(**arguments, backend=backend, rngs=nnx.Rngs(0)))
     except ValueError as error:
         raise ValueError(f"{config.path} describes no valid layer: {error}") from error
 

@@ -1,8 +1,7 @@
 """Reading the layer's parameters from a block, one matrix at a time so that little else is held."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.typing import DTypeLike
 
 from moe_jax._checkpoints.block import Block
 from moe_jax._checkpoints.encodings.base import Encoding
+from moe_jax._checkpoints.stacking import stack_on_device
 from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import DTYPES, FLOATS
 from moe_jax._experts import AXES
@@ -42,7 +42,7 @@ class Reader:
         return False in by_is_float
 
     def read_quantized(self, experts: Sequence[Stored]) -> QuantizedArray:
-        return _stack(self._decode, experts)
+        return stack_on_device(self._decode, experts)
 
     def read_floats(self, pieces: Sequence[Stored], dtype: DTypeLike | None) -> jax.Array:
         """In Flax's order. Only routed experts can stay quantised, so others are dequantised."""
@@ -56,7 +56,7 @@ class Reader:
         def read(piece: Stored) -> np.ndarray:
             return piece.read("weight", piece.shape, FLOATS).astype(dtype, copy=False).T
 
-        return jnp.asarray(read(first)) if first.expert is None else _stack(read, pieces)
+        return jnp.asarray(read(first)) if first.expert is None else stack_on_device(read, pieces)
 
     def _decode(self, matrix: Stored) -> QuantizedArray:
         assert self.encoding is not None  # `undeclared_encoding` refuses codes without one.
@@ -84,14 +84,3 @@ class Reader:
 
     def _name(self, stored: Stored) -> str:
         return self.block.prefix + stored.name_of(*self._main_members)
-
-
-def _stack(read: Callable[[Stored], Any], experts: Sequence[Stored]) -> Any:
-    """Stacks pytrees on the device, without holding the pieces and the stack at once."""
-    stack = None
-    for index, expert in enumerate(experts):
-        leaves, structure = jax.tree.flatten(read(expert))
-        stack = stack or [np.empty((len(experts), *leaf.shape), leaf.dtype) for leaf in leaves]
-        for whole, leaf in zip(stack, leaves, strict=True):
-            whole[index] = leaf
-    return jax.block_until_ready(jax.device_put(jax.tree.unflatten(structure, stack or [])))

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from moe_jax._checkpoints.extra import import_extra
 from moe_jax._checkpoints.files import refuse_pointer
 
 FLOATS = "F32", "BF16", "F16"
-DTYPES = {
+DTYPES: dict[str, DTypeLike] = {
     "F32": np.float32,
     "BF16": jnp.bfloat16,
     "F16": np.float16,

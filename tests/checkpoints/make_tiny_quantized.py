@@ -136,8 +136,13 @@ def write_mxfp4(checkpoint):
 def write_modelopt(checkpoint, recipe):
     model = build(checkpoint.model.config.model_type, checkpoint.settings)
     model.config.architectures = [type(model).__name__]
-    calibration = torch.randn(1, 64, model.config.hidden_size, dtype=torch.bfloat16)
-    modelopt.quantize(model, recipe, lambda model: model(inputs_embeds=calibration))
+
+    def calibrate(model):
+        x = torch.randn(1, 256, model.config.hidden_size, dtype=torch.bfloat16)
+        model(inputs_embeds=x)
+        moe_blocks(model)[0](x)  # The static scales must cover inputs as large as the tests'.
+
+    modelopt.quantize(model, recipe, calibrate)
     export_hf_checkpoint(model, export_dir=checkpoint.folder)
     (checkpoint.folder / "generation_config.json").unlink()
     tensors = load_file(checkpoint.folder / "model.safetensors")

@@ -1,6 +1,7 @@
 """What the encodings have in common."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -10,8 +11,6 @@ from moe_jax._checkpoints.stored import Stored
 from moe_jax._quant.array import QuantizedArray, pack_matrix
 from moe_jax._quant.format import WeightFormat
 from moe_jax._quant.schemes import Parts
-
-_pack_matrix = jax.jit(pack_matrix, static_argnums=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +28,17 @@ class Encoding:
     read: Callable[[Stored, WeightFormat], QuantizedArray]
 
 
-def pack(weight_format: WeightFormat, *parts: np.ndarray | np.generic | None) -> QuantizedArray:
-    """Packs the fields of `Parts`, which here are on the host."""
-    return _pack_matrix(Parts(*jax.device_put(parts)), weight_format)
+@functools.partial(jax.jit, static_argnums=0)
+def pack(
+    weight_format: WeightFormat,
+    codes: jax.Array,
+    scales: jax.Array,
+    zero_points: jax.Array | None = None,
+    global_scale: jax.Array | None = None,
+) -> QuantizedArray:
+    """Takes its arrays with the outputs first, as most checkpoints have them."""
+    zero_points = None if zero_points is None else zero_points.T
+    return pack_matrix(Parts(codes.T, scales.T, zero_points, global_scale), weight_format)
 
 
 def nibbles(words: np.ndarray, count: int) -> np.ndarray:

@@ -23,7 +23,7 @@ def _read_gpt_oss(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray
     scales = matrix.read("scales", (outputs, groups), ["U8"])
     if (scales == _E8M0_NAN).any():
         raise ValueError(f"{matrix.tensor('scales')} holds a scale that is NaN.")
-    return pack(weight_format, nibbles(pairs.reshape(outputs, -1), inputs).T, scales.T)
+    return pack(weight_format, nibbles(pairs.reshape(outputs, -1), inputs), scales)
 
 
 def _nvfp4_codes_and_scales(matrix: Stored, codes: str) -> tuple[np.ndarray, np.ndarray]:
@@ -31,17 +31,18 @@ def _nvfp4_codes_and_scales(matrix: Stored, codes: str) -> tuple[np.ndarray, np.
     pairs = matrix.read(codes, (outputs, blocks_in(inputs, 2)), ["U8"])
     scales = matrix.scales("weight_scale", (outputs, blocks_in(inputs, NVFP4_GROUP)), ["F8_E4M3"])
     matrix.ignore("input_scale", "input_global_scale")  # Our activations stay in 16 bits.
-    return nibbles(pairs, inputs).T, scales.T
+    return nibbles(pairs, inputs), scales
 
 
 def _read_modelopt(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray:
     codes, scales = _nvfp4_codes_and_scales(matrix, "weight")
-    return pack(weight_format, codes, scales, None, matrix.factor("weight_scale_2"))
+    return pack(weight_format, codes, scales, global_scale=matrix.factor("weight_scale_2"))
 
 
 def _read_compressed(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray:
     codes, scales = _nvfp4_codes_and_scales(matrix, "weight_packed")
-    return pack(weight_format, codes, scales, None, 1 / matrix.factor("weight_global_scale"))
+    divisor = matrix.factor("weight_global_scale")
+    return pack(weight_format, codes, scales, global_scale=1 / divisor)
 
 
 GPT_OSS = Encoding(WeightFormat("mxfp4"), "blocks", _read_gpt_oss)

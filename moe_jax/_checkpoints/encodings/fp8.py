@@ -16,7 +16,7 @@ _SCALE = "weight_scale_inv", "weight_scale"  # Both multiply the codes, despite 
 
 
 def _codes(matrix: Stored) -> np.ndarray:
-    return matrix.read("weight", matrix.shape, ["F8_E4M3"]).T
+    return matrix.read("weight", matrix.shape, ["F8_E4M3"])
 
 
 def _read_dynamic(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray:
@@ -40,7 +40,7 @@ def _read_blocks(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray:
     member = next(filter(matrix.has, _SCALE), _SCALE[0])
     shape = blocks_in(outputs, BLOCK), blocks_in(inputs, BLOCK)
     scales = matrix.scales(member, shape, [*FLOATS, "F8_E8M0"])
-    return pack(weight_format, _codes(matrix), scales.T.astype(np.float32))
+    return pack(weight_format, _codes(matrix), scales.astype(np.float32))
 
 
 DYNAMIC = Encoding(WeightFormat("fp8"), "weight", _read_dynamic)

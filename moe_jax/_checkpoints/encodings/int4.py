@@ -32,21 +32,21 @@ def _read_compressed(matrix: Stored, weight_format: WeightFormat) -> QuantizedAr
     outputs, inputs = matrix.shape
     groups = _count_groups(matrix, "weight_g_idx", weight_format)
     words = matrix.read("weight_packed", (outputs, _words(inputs)), ["I32"])
-    scales = matrix.scales("weight_scale", (outputs, groups), FLOATS).T.astype(np.float32)
+    scales = matrix.scales("weight_scale", (outputs, groups), FLOATS).astype(np.float32)
     zero_points = None
     if weight_format.zero_point:
         zero_words = matrix.read("weight_zero_point", (_words(outputs), groups), ["I32"])
-        zero_points = nibbles(zero_words.T, outputs)
+        zero_points = nibbles(zero_words.T, outputs).T
     matrix.ignore("weight_shape")
-    return pack(weight_format, nibbles(words, inputs).T, scales, zero_points)
+    return pack(weight_format, nibbles(words, inputs), scales, zero_points)
 
 
 def _read_gptq(matrix: Stored, weight_format: WeightFormat, *, is_v1: bool) -> QuantizedArray:
     outputs, inputs = matrix.shape
     scales, zero_words = _scales_and_zero_words(matrix, weight_format)
-    codes = nibbles(matrix.read("qweight", (_words(inputs), outputs), ["I32"]).T, inputs).T
+    codes = nibbles(matrix.read("qweight", (_words(inputs), outputs), ["I32"]).T, inputs)
     # Version 1 subtracts from whole words, so a zero point of 0 borrows from its neighbour.
-    zero_points = nibbles(zero_words + _ONE_IN_EACH_NIBBLE if is_v1 else zero_words, outputs)
+    zero_points = nibbles(zero_words + _ONE_IN_EACH_NIBBLE if is_v1 else zero_words, outputs).T
     if weight_format.zero_point:
         return pack(weight_format, codes, scales, zero_points)
     if (zero_points != _SYMMETRIC_ZERO).any():
@@ -60,13 +60,13 @@ def _read_gptq(matrix: Stored, weight_format: WeightFormat, *, is_v1: bool) -> Q
 def _read_awq(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray:
     outputs, inputs = matrix.shape
 
-    def columns(words: np.ndarray) -> np.ndarray:
+    def unpack(words: np.ndarray) -> np.ndarray:
         shuffled = nibbles(words[..., None], _PER_WORD)
-        return shuffled[..., _AWQ_NIBBLE_OF_COLUMN].reshape(len(words), -1)[:, :outputs]
+        return shuffled[..., _AWQ_NIBBLE_OF_COLUMN].reshape(len(words), -1)[:, :outputs].T
 
     scales, zero_words = _scales_and_zero_words(matrix, weight_format)
     words = matrix.read("qweight", (inputs, _words(outputs)), ["I32"])
-    return pack(weight_format, columns(words), scales, columns(zero_words))
+    return pack(weight_format, unpack(words), scales, unpack(zero_words))
 
 
 def _scales_and_zero_words(
@@ -78,7 +78,7 @@ def _scales_and_zero_words(
     if matrix.has("bias") and matrix.read("bias", (outputs,), FLOATS).any():
         raise ValueError(f"{matrix.tensor('bias')} is not zero, but this family has no such bias.")
     groups = _count_groups(matrix, "g_idx", weight_format)
-    scales = matrix.scales("scales", (groups, outputs), FLOATS).astype(np.float32)
+    scales = matrix.scales("scales", (groups, outputs), FLOATS).T.astype(np.float32)
     return scales, matrix.read("qzeros", (groups, _words(outputs)), ["I32"])
 
 

@@ -62,8 +62,9 @@ def _gptq(settings: Config) -> Encoding:
         static_groups=False,
     )
     weight_format = _int4_format(settings, "bits", zero_point=not settings.flag("sym"))
-    if weight_format.group_size and settings.flag("desc_act") > settings.flag("static_groups"):
-        raise settings.unsupported("desc_act", "Its int4 cannot hold reordered groups.")
+    is_reordered = settings.flag("desc_act") and not settings.flag("static_groups")
+    if is_reordered and weight_format.group_size is not None:
+        raise settings.unsupported("desc_act", "The int4 format cannot hold reordered groups.")
     is_v1 = settings.choice("checkpoint_format", {"gptq": True, "gptq_v2": False})
     return int4.gptq(weight_format, is_v1=is_v1)
 
@@ -100,7 +101,7 @@ def _packed_integers(group: Config) -> Encoding:
 def _floats(group: Config) -> Encoding:
     weights = group.section("weights")
     if "input_activations" not in group:
-        raise group.unsupported("input_activations", "Its fp8 formats quantise activations too.")
+        raise group.unsupported("input_activations", "The fp8 formats quantise activations too.")
     if weights.one_of("strategy", "tensor", "block") == "block":
         weights.one_of("block_structure", [fp8.BLOCK, fp8.BLOCK])
         return fp8.BLOCKS
