@@ -1,0 +1,31 @@
+"""The guide to swapping the layer in is right."""
+
+import re
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import moe_jax
+
+from .tiny import QUANTIZED, TINY, relative_error
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_examples_run():
+    text = (TINY.parents[2] / "docs/porting.md").read_text(encoding="utf-8")
+    namespace = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), namespace)
+    x, block = namespace["x"], namespace["block"]
+    assert relative_error(x + block.moe(x), namespace["y"]) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["modelopt_fp8", "modelopt_nvfp4"])
+def test_a_loaded_layer_runs_in_linen(name):
+    layer = moe_jax.load_layer(QUANTIZED / name, 0)
+    kinds = {"params": nnx.Param, "quantized": moe_jax.Frozen}
+    variables = {key: nnx.to_pure_dict(nnx.state(layer, kind)) for key, kind in kinds.items()}
+    module = moe_jax.linen.MoE(64, 96, 3, 2, weight_format=layer.weight_format)
+    x = np.random.default_rng(0).standard_normal((5, 64), np.float32)
+    np.testing.assert_array_equal(module.apply(variables, x), layer(x))
