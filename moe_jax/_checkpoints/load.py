@@ -1,7 +1,10 @@
 """From a checkpoint to a filled `MoE`."""
 
+import functools
 import os
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -18,8 +21,11 @@ from moe_jax._checkpoints.sources import open_source
 from moe_jax._checkpoints.weights import Weights
 from moe_jax._experts import MATRICES
 from moe_jax._layer import MoE
+from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import NAMES
+from moe_jax._quant.array import format_of
 from moe_jax._quant.variables import QuantizedWeight
+from moe_jax._settings import Settings
 
 
 def load_layer(
@@ -28,6 +34,7 @@ def load_layer(
     *,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
+    parallel: Parallel | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
 ) -> MoE:
@@ -42,6 +49,7 @@ def load_layer(
       layer: Which decoder layer, counting from 0; `list_moe_layers` gives the choices.
       dtype: The dtype of the parameters that are not quantised; by default, the stored one.
       backend: As for `MoE`.
+      parallel: As for `MoE`. Each device gets only its shard of the experts.
       revision: A branch, tag or commit of the Hub repository.
       token: A Hub access token; by default, the one that huggingface_hub has saved.
 
@@ -60,7 +68,7 @@ def load_layer(
     family = config.choice("model_type", FAMILIES)
     _check_layer(layer, family, config)
     encoding = declared_encoding(config)
-    module = _empty_module(family, config, backend)
+    module = _empty_module(family, config, backend, parallel)
 
     block = Block(Weights(files), family, layer)
     reader = Reader(block, encoding or undeclared_encoding(files, block), module.num_experts)
@@ -94,13 +102,17 @@ def _check_layer(layer: int, family: Family, config: Config) -> None:
     raise ValueError(f"{cause} The MoE layers are: {runs(moe_layers)}.")
 
 
-def _empty_module(family: Family, config: Config, backend: str) -> MoE:
+def _empty_module(family: Family, config: Config, backend: str, parallel: Parallel | None) -> MoE:
     """A module whose parameters are only shapes, so that no random weights are drawn."""
     arguments = family.arguments(config)
     try:
-        return nnx.eval_shape(lambda: MoE(**arguments, backend=backend, rngs=nnx.Rngs(0)))
+        module = nnx.eval_shape(lambda: MoE(**arguments, backend=backend))
     except ValueError as error:
         raise ValueError(f"{config.path} describes no valid layer: {error}") from error
+    if parallel is None:
+        return module
+    # Apart, since a mesh that does not fit is no fault of the file's.
+    return nnx.eval_shape(lambda: MoE(**arguments, backend=backend, parallel=parallel))
 
 
 def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
@@ -108,11 +120,27 @@ def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
     places = {name: reader.locate(name, variable.shape) for name, variable in variables.items()}
     is_quantized = reader.are_quantized([matrix for name in MATRICES for matrix in places[name]])
     for name, pieces in places.items():
+        place = functools.partial(_place, module, name)
         if is_quantized and name in MATRICES:
-            matrices = reader.read_quantized(pieces)
+            matrices = reader.read_quantized(pieces, place)
             module.weight_format = matrices.format
             setattr(module, name, QuantizedWeight(matrices, variables[name].get_metadata()))
         else:
             own_dtype = jnp.float32 if name == "selection_bias" else dtype
-            variables[name].set_value(reader.read_floats(pieces, own_dtype))
+            variables[name].set_value(reader.read_floats(pieces, own_dtype, place))
     module.param_dtype = variables["w_router" if is_quantized else "w_up"].dtype
+
+
+def _place(module: MoE, name: str, stack: Any) -> Any:
+    """Moves one of the routed experts' parameters from the host to its devices."""
+    settings = Settings.of(module)
+    if (layout := settings.layout) is None:
+        return jax.device_put(stack)
+    layout.check(settings.sizes, format_of(stack))
+    mesh = layout.parallel.mesh or jax.sharding.get_mesh()
+
+    def shard(array: Any, spec: jax.P) -> jax.Array:
+        sharding = jax.NamedSharding(mesh, spec)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return jax.tree.map(shard, stack, layout.specs(name, stack))

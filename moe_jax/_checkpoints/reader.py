@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from moe_jax._checkpoints.block import Block
 from moe_jax._checkpoints.encodings.base import Encoding
-from moe_jax._checkpoints.stacking import stack_on_device
+from moe_jax._checkpoints.stacking import Place, stack_on_device
 from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import DTYPES, FLOATS
 from moe_jax._experts import AXES
@@ -41,10 +41,12 @@ class Reader:
             )
         return False in by_is_float
 
-    def read_quantized(self, experts: Sequence[Stored]) -> QuantizedArray:
-        return stack_on_device(self._decode, experts)
+    def read_quantized(self, experts: Sequence[Stored], place: Place) -> QuantizedArray:
+        return stack_on_device(self._decode, experts, place)
 
-    def read_floats(self, pieces: Sequence[Stored], dtype: DTypeLike | None) -> jax.Array:
+    def read_floats(
+        self, pieces: Sequence[Stored], dtype: DTypeLike | None, place: Place
+    ) -> jax.Array:
         """In Flax's order. Only routed experts can stay quantised, so others are dequantised."""
         first = pieces[0]
         if not first.is_float and len(first.shape) == 2:
@@ -56,7 +58,11 @@ class Reader:
         def read(piece: Stored) -> np.ndarray:
             return piece.read("weight", piece.shape, FLOATS).astype(dtype, copy=False).T
 
-        return jnp.asarray(read(first)) if first.expert is None else stack_on_device(read, pieces)
+        return (
+            jnp.asarray(read(first))
+            if first.expert is None
+            else stack_on_device(read, pieces, place)
+        )
 
     def _decode(self, matrix: Stored) -> QuantizedArray:
         assert self.encoding is not None  # `undeclared_encoding` refuses codes without one.

@@ -9,8 +9,10 @@ import numpy as np
 
 _ALIGNMENT = 64  # On a CPU, JAX adopts an array that is aligned like this, and copies any other.
 
+type Place = Callable[[Any], Any]  # Moves a pytree of host arrays to their devices.
 
-def stack_on_device[T](read: Callable[[T], Any], experts: Sequence[T]) -> Any:
+
+def stack_on_device[T](read: Callable[[T], Any], experts: Sequence[T], place: Place) -> Any:
     """Stacks the pytrees that `read` gives, holding only one of them at a time."""
     stacks: list[np.ndarray] = []
     for index, expert in enumerate(experts):
@@ -19,7 +21,7 @@ def stack_on_device[T](read: Callable[[T], Any], experts: Sequence[T]) -> Any:
         for stack, leaf in zip(stacks, leaves, strict=True):
             stack[index] = leaf
     # Waiting frees the host's copy before the next stack is read.
-    return jax.block_until_ready(jax.device_put(jax.tree.unflatten(structure, stacks)))
+    return jax.block_until_ready(place(jax.tree.unflatten(structure, stacks)))
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
