@@ -131,7 +131,7 @@ def apply_and_count(
 ) -> tuple[jax.Array, jax.Array]:
     """`apply_experts`, and the number of pairs that were dropped."""
     layout = None if parallel is None else Layout.of(parallel)
-    experts = checked_experts(experts, activation, layout and layout.manual_shards)
+    experts = checked_experts(experts, activation, layout.manual_shards if layout else None)
     x = _checks.floats("x", x)
     _checks.last_axis("x", x, experts.hidden_size * _hidden_shards(layout), "H")
     ids = _checks.ids("ids", ids, x)

@@ -23,7 +23,7 @@ def on_whole_arrays(function: Callable[..., Any], *operands: Any) -> Any:
     if (devices := math.prod(mesh.shape[axis] for axis in axes)) > 1:
         warn_once(
             f"moe_jax gathers its operands and repeats its work on each of {devices} devices. "
-            "To split the tokens among them, call it inside jax.shard_map."
+            "To split the work, pass parallel=moe_jax.Parallel(...), or call it in jax.shard_map."
         )
 
     def replicated(*operands: Any) -> Any:

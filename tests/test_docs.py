@@ -7,7 +7,8 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/layer.md", "docs/quantization.md", "docs/training.md"]
+    "page",
+    ["README.md", "docs/layer.md", "docs/quantization.md", "docs/training.md", "docs/parallel.md"],
 )
 def test_examples_run(page):
     text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")

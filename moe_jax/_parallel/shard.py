@@ -76,7 +76,8 @@ def _apply_on_shard(
         exchange = Exchange(
             layout.expert_axes, experts.num_experts, pipeline, _rounding_of(experts), most_rows
         )
-        name = choose_strategy(parallel.dispatch, ranks, *routed.ids.shape, most_rows is not None)
+        tokens, top_k = routed.ids.shape
+        name = choose_strategy(parallel.dispatch, ranks, tokens, top_k, most_rows is not None)
         y = STRATEGIES[name].run(exchange, routed, experts)
     return lax.psum(y.astype(jnp.float32), layout.tensor_axes).astype(routed.x.dtype), dropped
 

@@ -65,10 +65,16 @@ class _Round:
     def back(self, rows: jax.Array, into: jax.Array) -> jax.Array:
         return self._move(rows, into, self._in_receiver.T, self._sizes.T, self._in_sender.T)
 
-    def _move(self, rows: jax.Array, into: jax.Array, *tables: jax.Array) -> jax.Array:
-        own_rows = (table[self._rank] for table in tables)
-        arriving = tables[1][:, self._rank]
-        return ragged_all_to_all(rows, into, *own_rows, arriving, self._plan.exchange.axes)
+    def _move(
+        self,
+        rows: jax.Array,
+        into: jax.Array,
+        starts: jax.Array,
+        sizes: jax.Array,
+        targets: jax.Array,
+    ) -> jax.Array:
+        own = starts[self._rank], sizes[self._rank], targets[self._rank], sizes[:, self._rank]
+        return ragged_all_to_all(rows, into, *own, self._plan.exchange.axes)
 
 
 def _forward(plan: _Plan, counts: jax.Array, outgoing: Routed, experts: Any) -> jax.Array:
