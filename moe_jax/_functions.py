@@ -114,7 +114,7 @@ def apply_experts(
       weight_input: Whether a weight multiplies the expert's input rather than its output.
       backend: "auto", "hopper", "xla" or "reference".
       parallel: How to spread the work over a mesh. Inside a `jax.shard_map`, the arrays are this
-        device's tokens and shards.
+        device's shards, and the tokens are the same along the tensor axis.
     """
     return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, parallel)[0]
 

@@ -52,6 +52,16 @@ def per_expert(init: Initializer, weight_format: WeightFormat | None) -> Initial
     return stacked
 
 
+def replicated(init: Initializer, layout: Layout | None) -> Initializer:
+    """Puts the array on every device of the mesh, unless `init` says where it goes."""
+
+    def everywhere(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        value = init(key, shape, dtype)
+        return layout.replicate(value) if layout and isinstance(value, jax.Array) else value
+
+    return everywhere
+
+
 def per_shard(
     init: Initializer,
     weight_format: WeightFormat | None,

@@ -20,6 +20,7 @@ from moe_jax._parameters import (
     DEFAULT_KERNEL_INIT,
     NAMES,
     experts_in,
+    initial_selection_bias,
     parameters,
 )
 from moe_jax._quant.format import FormatLike
@@ -132,9 +133,8 @@ class MoE(nnx.Module):
                 is_boxed = isinstance(value, nnx.VariableMetadata)
                 metadata = value.metadata if is_boxed else parameter.metadata
                 setattr(self, name, QuantizedWeight(unbox(value), metadata))
-        self.selection_bias = nnx.data(
-            SelectionBias(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
-        )
+        bias = initial_selection_bias(Settings.of(self))
+        self.selection_bias = nnx.data(SelectionBias(bias) if use_selection_bias else None)
 
     @overload
     def __call__(

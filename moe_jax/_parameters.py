@@ -5,11 +5,12 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax.typing import Initializer
 
 from moe_jax._activations import resolve_activation
 from moe_jax._experts import AXES, MATRICES, Experts, shape_of
-from moe_jax._initializers import one_expert, per_expert, per_shard, without_metadata
+from moe_jax._initializers import one_expert, per_expert, per_shard, replicated, without_metadata
 from moe_jax._quant.array import format_of
 from moe_jax._quant.format import WeightFormat, resolve_format
 from moe_jax._settings import Settings
@@ -48,7 +49,7 @@ def parameters(
     weight_format = None if weight_format is None else resolve_format(weight_format)
 
     def optional(wanted: Any, shape: tuple[int, ...], init: Initializer) -> Parameter | None:
-        return Parameter(shape, init) if wanted else None
+        return Parameter(shape, replicated(init, layout)) if wanted else None
 
     found = {
         "w_router": optional(True, (hidden, experts), router_init),
@@ -92,6 +93,11 @@ def parameters(
             init=without_metadata(parameter.init), metadata={**parameter.metadata, **entries}
         )
     return found
+
+
+def initial_selection_bias(settings: Settings) -> jax.Array:
+    zeros, layout = jnp.zeros(settings.num_experts, jnp.float32), settings.layout
+    return layout.replicate(zeros) if layout else zeros
 
 
 def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:

@@ -20,6 +20,7 @@ from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
     DEFAULT_KERNEL_INIT,
     experts_in,
+    initial_selection_bias,
     parameters,
 )
 from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray, abstract_matrix
@@ -88,14 +89,20 @@ class MoE(nn.Module):
             if parameter is not None:
                 init = _partitioned(parameter.init, name, parameter.metadata)
                 if parameter.format is None:
-                    arrays[name] = self.param(name, init, parameter.shape, self.param_dtype)
+                    box = self.param(name, init, parameter.shape, self.param_dtype, unbox=False)
+                    arrays[name] = self._unbox(box)
                 else:
                     arrays[name] = self._quantized(name, init, parameter.shape, parameter.format)
         if self.use_selection_bias:
             arrays["selection_bias"] = self.variable(
-                "router_state", "selection_bias", jnp.zeros, self.num_experts, jnp.float32
+                "router_state", "selection_bias", initial_selection_bias, Settings.of(self)
             ).value
         self._arrays = arrays
+
+    @nn.nowrap
+    def _unbox(self, box: Any) -> Any:
+        # Linen's own way adds a sharding constraint, which Explicit and manual axes refuse.
+        return nn.unbox(box) if self.parallel is None else unbox(box)
 
     @nn.nowrap
     def _quantized(
@@ -104,7 +111,8 @@ class MoE(nn.Module):
         def create() -> dict[str, Any]:
             return _fields(init(self.make_rng("params"), shape, self.param_dtype))
 
-        fields = self.variable("quantized", name, create).value
+        boxes = self.variable("quantized", name, create, unbox=False).value
+        fields = {field: self._unbox(box) for field, box in boxes.items()}
         return dataclasses.replace(abstract_matrix(shape[1:], weight_format), **fields)
 
     def __call__(

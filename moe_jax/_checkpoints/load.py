@@ -19,7 +19,7 @@ from moe_jax._checkpoints.files import runs
 from moe_jax._checkpoints.reader import Reader
 from moe_jax._checkpoints.sources import open_source
 from moe_jax._checkpoints.weights import Weights
-from moe_jax._experts import MATRICES
+from moe_jax._experts import AXES, MATRICES
 from moe_jax._layer import MoE
 from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import NAMES
@@ -119,6 +119,7 @@ def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
     variables = {name: held for name in NAMES if (held := getattr(module, name)) is not None}
     places = {name: reader.locate(name, variable.shape) for name, variable in variables.items()}
     is_quantized = reader.are_quantized([matrix for name in MATRICES for matrix in places[name]])
+    layout = Settings.of(module).layout
     for name, pieces in places.items():
         place = functools.partial(_place, module, name)
         if is_quantized and name in MATRICES:
@@ -127,7 +128,10 @@ def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
             setattr(module, name, QuantizedWeight(matrices, variables[name].get_metadata()))
         else:
             own_dtype = jnp.float32 if name == "selection_bias" else dtype
-            variables[name].set_value(reader.read_floats(pieces, own_dtype, place))
+            array = reader.read_floats(pieces, own_dtype, place)
+            variables[name].set_value(
+                layout.replicate(array) if layout and name not in AXES else array
+            )
     module.param_dtype = variables["w_router" if is_quantized else "w_up"].dtype
 
 

@@ -23,7 +23,7 @@ _MEANING_OF = {"E": "the number of experts", "H": "the hidden size", "I": "the i
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Inside a `shard_map`, arrays are already split along its axes, which are called manual."""
+    """Inside a `shard_map`, whose axes are called manual, arrays are already this device's."""
 
     parallel: Parallel
     mesh: Mesh | AbstractMesh
@@ -35,13 +35,27 @@ class Layout:
         mesh = ambient if parallel.mesh is None or ambient.manual_axes else parallel.mesh
         if mesh.empty:
             raise ValueError("Parallel has no mesh. Give it one, or call this under jax.set_mesh.")
+        if parallel.mesh and not ambient.empty and parallel.mesh.shape_tuple != ambient.shape_tuple:
+            raise ValueError(
+                f"Parallel's mesh has shape {dict(parallel.mesh.shape)}, but the one in force has "
+                f"{dict(ambient.shape)}. Use the same one."
+            )
+        if mesh.manual_axes and not mesh.are_all_axes_manual:
+            raise ValueError(
+                f"This shard_map leaves some of {mesh.axis_names} automatic, and gradients cannot "
+                "pass through a second one inside it. Make every axis manual."
+            )
         for role in ROLES:
-            for name in parallel.axes(role):
+            names = parallel.axes(role)
+            for name in names:
                 _checks.choice(role, name, mesh.axis_names)
+            in_order = tuple(sorted(names, key=mesh.axis_names.index))
+            if names != in_order:  # Some collectives take axes in no other order.
+                raise ValueError(f"{role} must be in the mesh's order, {in_order}, not {names}.")
         return cls(parallel, mesh)
 
     def axes(self, *roles: str) -> Axes:
-        """In the mesh's order, which collectives need, and in which tokens likely lie already."""
+        """In the mesh's order, in which tokens likely lie already."""
         named = {name for role in roles for name in self.parallel.axes(role)}
         return tuple(name for name in self.mesh.axis_names if name in named)
 
@@ -61,12 +75,12 @@ class Layout:
         return math.prod(self.mesh.shape[name] for name in axes)
 
     def open(self, axes: Axes) -> Axes:
-        """Those that are not manual yet."""
-        return tuple(name for name in axes if name not in self.mesh.manual_axes)
+        """`axes`, unless arrays are split along them already."""
+        return () if self.is_on_shard else axes
 
     @property
     def is_on_shard(self) -> bool:
-        return not self.open(self.mesh.axis_names)
+        return bool(self.mesh.manual_axes)
 
     def splits(self, name: str) -> tuple[Axes, ...]:
         """The mesh axes along each axis of the experts' array. Biases are too small for FSDP."""
@@ -77,7 +91,7 @@ class Layout:
 
     def metadata(self, name: str) -> dict[str, Any]:
         """Flax's way to say how that array is split. It has none for one that is split already."""
-        if self.mesh.manual_axes:
+        if self.is_on_shard:
             return {}
         names = tuple(jax.P(*(axes or None for axes in self.splits(name))))
         return {"out_sharding": names} | ({"mesh": self.mesh} if self.parallel.mesh else {})
@@ -122,15 +136,22 @@ class Layout:
                 )
 
     def shard_map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-        """Over all remaining axes, since gradients do not lower through partly manual maps."""
-        axes = frozenset(self.open(self.mesh.axis_names))
-        if not axes:
+        if self.is_on_shard:
             return function
         mesh = None if jax.sharding.get_abstract_mesh().axis_names else self.mesh
-        mapped = jax.shard_map(
-            function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes
-        )
-        return jax.jit(mapped)
+        return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs))
+
+    def replicate(self, array: jax.Array) -> jax.Array:
+        return self.shard_map(lambda array: array, jax.P(), jax.P())(array)
+
+    def by_expert(self, function: Callable[[Any], Any], stack: Any) -> Any:
+        """Applies `function` to each device's own experts, gathered whole."""
+        spec = jax.P(self.expert_axes or None)
+        if explicit := tuple(n for n in self.expert_axes if n in self.mesh.explicit_axes):
+            stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P(explicit)))
+        elif self.mesh.explicit_axes:
+            stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P()))
+        return self.shard_map(function, spec, spec)(stack)
 
 
 def each_split(function: Callable[[jax.Array, int, Any], jax.Array], tree: Any, specs: Any) -> Any:

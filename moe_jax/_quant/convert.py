@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from types import EllipsisType
 from typing import Any
 
@@ -23,6 +24,9 @@ from moe_jax._quant.array import (
 )
 from moe_jax._quant.format import FormatLike, WeightFormat
 from moe_jax._quant.variables import QuantizedWeight
+from moe_jax._settings import Settings
+
+type Runner = Callable[[Any, Any], Any]  # Calls a function on an array, wherever that lies.
 
 
 def quantize(
@@ -53,16 +57,21 @@ def quantize(
     elif group_size is not ... or zero_point:
         raise ValueError("With a WeightFormat, set group_size and zero_point inside it.")
 
-    if isinstance(weights, Experts):
+    def convert(experts: Experts, run: Runner) -> Experts:
         changed: Any = {
-            name: _quantize_array(name, matrix, weight_format)
+            name: _quantize_array(name, matrix, weight_format, run)
             for name in MATRICES
-            if (matrix := getattr(weights, name)) is not None
+            if (matrix := getattr(experts, name)) is not None
         }
-        return dataclasses.replace(weights, **changed)
+        return dataclasses.replace(experts, **changed)
+
+    if isinstance(weights, Experts):
+        return convert(weights, on_whole_arrays)
     if isinstance(weights, MoE):
-        return _with_experts(weights, quantize(weights.experts, weight_format), weight_format)
-    return _quantize_array("weights", weights, weight_format)
+        layout = dataclasses.replace(Settings.of(weights), weight_format=weight_format).layout
+        experts = convert(weights.experts, layout.by_expert if layout else on_whole_arrays)
+        return _with_experts(weights, experts, weight_format)
+    return _quantize_array("weights", weights, weight_format, on_whole_arrays)
 
 
 def dequantize(weights: Any) -> Any:
@@ -104,7 +113,9 @@ def _quantize_stack(w: jax.Array, weight_format: WeightFormat) -> tuple[Quantize
     return map_matrices(convert, w, w.shape[:-2])
 
 
-def _quantize_array(name: str, value: Any, weight_format: WeightFormat) -> QuantizedArray:
+def _quantize_array(
+    name: str, value: Any, weight_format: WeightFormat, run: Runner
+) -> QuantizedArray:
     if isinstance(value, QuantizedArray):
         raise TypeError(
             f"{name} is already quantised, as {value.format.name}. Dequantise it first."
@@ -113,7 +124,7 @@ def _quantize_array(name: str, value: Any, weight_format: WeightFormat) -> Quant
     if w.ndim < 2 or 0 in w.shape[-2:]:
         raise ValueError(f"{name} must have shape [..., K, N] with K, N ≥ 1, but got {w.shape}.")
     convert = functools.partial(_quantize_stack, weight_format=weight_format)
-    result, is_finite = on_whole_arrays(convert, w)
+    result, is_finite = run(convert, w)
     if not isinstance(is_finite, jax.core.Tracer) and not is_finite.all():
         index = ", ".join(map(str, np.argwhere(~np.asarray(is_finite))[0]))
         place = f"expert {index} of {name}" if index else name

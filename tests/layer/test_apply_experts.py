@@ -43,6 +43,7 @@ def test_every_form_on_sizes_that_no_tile_divides(backend, tokens, dtype, weight
     [(1, 8, 2), (5, 11, 11), (7, 1, 1), (3, 384, 4), (2, 1024, 3)],
     ids=["one token", "k=E", "one expert", "384 experts", "1024 experts"],
 )
+@pytest.mark.slow
 def test_extreme_counts(backend, tokens, count, top_k):
     check_shape(backend, tokens, count, top_k, 64, 64)
 

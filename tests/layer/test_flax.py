@@ -106,7 +106,7 @@ def test_down_init_sets_only_the_down_matrices():
 
 
 def test_nnx_sharding_metadata():
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("expert",))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("expert",))
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("expert", None, None))
     metadata = {"w_down": {"out_sharding": (None, "expert", None)}}
     with jax.set_mesh(mesh):

@@ -27,6 +27,7 @@ def loss(layer, x):
 
 @on("xla", "reference")
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.slow
 def test_sharded_tokens_and_experts(backend, axis_type, caplog):
     warn_once.cache_clear()
     x = normal(0, (2, 5, 8), jnp.float32)

@@ -81,6 +81,7 @@ def test_masked_tokens_count_for_nothing_even_if_nan(backend):
 
 
 @on("reference", "xla")
+@pytest.mark.slow
 def test_masked_tokens_touch_no_gradient(backend):
     layer = make_layer(backend, **EVERYTHING, param_dtype=jnp.float32)
     x = normal(0, (4, 64), jnp.float32)

@@ -18,7 +18,7 @@ def test_rows_multiplied_follow_tokens_times_top_k(experts):
 
     operands = normal(0, (tokens, 8)), *random_routes(tokens, experts, top_k)
     weights = random_experts(experts, 8, 8, gated=False)
-    xla.apply_experts(*operands, weights, Activation(count_rows, is_gated=False), False)
+    xla.apply_experts(*operands, weights, Activation(count_rows, is_gated=False), False, 1.0)
     jax.effects_barrier()
     assert tokens * top_k <= sum(tiles) < 2 * tokens * top_k
 

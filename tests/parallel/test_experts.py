@@ -1,6 +1,7 @@
 """`apply_experts` on eight CPU devices gives one device's outputs and gradients."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -52,6 +53,7 @@ def test_every_kind_of_axis_at_once(dispatch):
 
 
 @every_strategy
+@pytest.mark.slow
 def test_one_rank_gets_every_token_over_several_rounds(dispatch, small_rounds):
     ids, weights = random_routes(38, 2, 2)
     check(parallel_over(dispatch, data=2, expert=4), ids + 2, weights, weight_input=True)
@@ -75,7 +77,7 @@ def test_with_no_expert_axis(sizes):
 
 
 def test_a_role_may_have_several_axes_and_an_axis_none():
-    parallel = moe_jax.Parallel(make_mesh(a=2, unused=2, b=2), ("b", "a"), dispatch="ring")
+    parallel = moe_jax.Parallel(make_mesh(a=2, unused=2, b=2), ("a", "b"), dispatch="ring")
     check(parallel, *random_routes(12, 8, 2))
 
 
@@ -134,7 +136,18 @@ def apply(experts=EXPERTS, **sizes):
     moe_jax.apply_experts(x, *random_routes(2, 2, 1), experts, parallel=parallel_over(**sizes))
 
 
+def apply_under(mesh, **options):
+    with jax.set_mesh(mesh):
+        function = functools.partial(apply, data=2, expert=2)
+        (jax.shard_map(function, in_specs=(), out_specs=None, **options) if options else function)()
+
+
 MISTAKES = {
+    "must be in the mesh's order, ('a', 'b')": lambda: moe_jax.MoE(
+        4, 4, 4, 1, parallel=moe_jax.Parallel(make_mesh(a=2, b=2), ("b", "a"))
+    ),
+    "Use the same one": lambda: apply_under(make_mesh(data=1, expert=4)),
+    "Make every axis manual": lambda: apply_under(make_mesh(data=2, expert=2), axis_names={"data"}),
     "the number of experts, 8, evenly. These numbers of devices would work: 1, 2, 4, 8.": (
         lambda: apply(expert=3)
     ),

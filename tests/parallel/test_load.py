@@ -16,9 +16,10 @@ pytestmark = pytest.mark.usefixtures("on_the_cpu")
     ("folder", "sizes", "is_ambient"),
     [
         (FAMILIES / "gpt_oss/original", {"expert": 2, "tensor": 2}, True),
-        (QUANTIZED / "modelopt_fp8", {"expert": 2}, False),
+        (QUANTIZED / "modelopt_fp8", {"expert": 3}, False),
+        (QUANTIZED / "awq", {"expert": 3}, False),
     ],
-    ids=["biases", "static fp8"],
+    ids=["biases", "static fp8", "int4"],
 )
 def test_each_device_gets_only_its_shard(folder, sizes, is_ambient):
     mesh, number = make_mesh(**sizes), moe_jax.list_moe_layers(folder)[0]
@@ -30,6 +31,7 @@ def test_each_device_gets_only_its_shard(folder, sizes, is_ambient):
         y = layer(x)
     for array in jax.tree.leaves((layer.experts.w_up, layer.experts.w_down)):
         assert array.addressable_shards[0].data.size * mesh.size == array.size
+    assert {len(leaf.devices()) for leaf in jax.tree.leaves(layer)} == {mesh.size}
     assert_close(y, whole(x))
 
 

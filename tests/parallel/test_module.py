@@ -48,7 +48,9 @@ def expected():
         return nnx.jit(outputs_and_gradients)(moe_jax.MoE(*SIZES, **SETTINGS), X, MASK)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit]
+)
 @pytest.mark.parametrize("is_ambient", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_everything_equals_one_devices(axis_type, is_ambient, expected, caplog):
     mesh = make_mesh(axis_type, fsdp=2, expert=2, tensor=2)
@@ -126,11 +128,28 @@ def test_a_checkpoint_restores_onto_another_mesh(tmp_path):
     assert_close(restored(x), saved(x))
 
 
-def test_linen():
-    module = moe_jax.linen.MoE(*SIZES, parallel=parallel_over(expert=2, tensor=2))
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
+def test_linen_outside_and_inside_shard_map(axis_type):
+    mesh, plain = make_mesh(axis_type, expert=2, tensor=2), moe_jax.linen.MoE(*SIZES)
+    module = moe_jax.linen.MoE(*SIZES, parallel=moe_jax.Parallel(mesh, **roles_of(mesh)))
     variables = jax.jit(module.init)(jax.random.key(0), X)
-    assert nn.get_partition_spec(variables)["params"]["w_up"] == jax.P("expert", None, "tensor")
-    plain = moe_jax.linen.MoE(*SIZES)
-    assert_close(
-        jax.jit(module.apply)(variables, X), plain.apply(plain.init(jax.random.key(0), X), X)
-    )
+    expected = jax.jit(lambda: plain.apply(plain.init(jax.random.key(0), X), X))()
+    specs = nn.get_partition_spec(variables), jax.P("expert")
+    assert specs[0]["params"]["w_up"] == jax.P("expert", None, "tensor")
+    inside = jax.shard_map(module.apply, mesh=mesh, in_specs=specs, out_specs=specs[1])
+    for apply in module.apply, inside:
+        x = jax.device_put(X, jax.NamedSharding(mesh, specs[1]))
+        assert_close(jax.jit(apply)(variables, x), expected)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
+def test_all_state_is_on_the_mesh_and_quantising_keeps_it_there(axis_type, caplog):
+    mesh, sizes = make_mesh(axis_type, expert=2, tensor=2), (64, 128, 4, 2)
+    settings = {"use_selection_bias": True, "parallel": moe_jax.Parallel(mesh, **roles_of(mesh))}
+    small = moe_jax.quantize(moe_jax.MoE(*sizes, **settings), "int8")
+    assert {len(leaf.devices()) for leaf in jax.tree.leaves(small)} == {4}
+    assert not caplog.messages
+    expected = moe_jax.quantize(moe_jax.MoE(*sizes), "int8")
+    np.testing.assert_array_equal(small.w_down.codes[...], expected.w_down.codes[...])

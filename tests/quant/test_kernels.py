@@ -56,6 +56,7 @@ def test_real_ragged_sizes_with_no_gate(backend, name, tokens):
 
 @on_kernels
 @pytest.mark.parametrize("static", [("w_down",), ("w_gate", "w_up", "w_down")], ids="+".join)
+@pytest.mark.slow
 def test_static_input_scales(backend, static):
     experts = quantize(random_experts(2, 192, 64, bias=True), "fp8")
     for i, name in enumerate(static):  # The first expert's saturate.
@@ -123,6 +124,7 @@ def test_activations_get_the_codes_that_xla_gives_them(backend, name, rule):
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "mxfp4_fp8"])
+@pytest.mark.slow
 def test_there_is_no_race(capfd, name):
     with interpreted(detect_races=True):
         check("hopper", quantize(random_experts(2, 192, 64), name), 3)

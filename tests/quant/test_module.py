@@ -75,6 +75,7 @@ def test_changing_only_the_setting_is_refused():
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.slow
 def test_each_array_gets_its_own_sharding(axis_type):
     metadata = {"w_down": {"out_sharding": (None, "model", None)}}
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu"))):

@@ -104,8 +104,10 @@ def through_stack(layer, x):
 @pytest.mark.parametrize("weight_format", [None, "mxfp4"])
 def test_scan_does_not_copy_a_layers_weights(weight_format):
     stack = make_stack(weight_format=weight_format)
-    report = compile_for_h100(through_stack, stack, spec(4, HIDDEN))
-    assert report.scratch_bytes < nbytes(stack) / 3 / 20
+    layer = nnx.eval_shape(lambda: make_layer(weight_format=weight_format))
+    alone = compile_for_h100(lambda layer, x: x + layer(x), layer, spec(4, HIDDEN)).scratch_bytes
+    scanned = compile_for_h100(through_stack, stack, spec(4, HIDDEN)).scratch_bytes
+    assert scanned < alone + nbytes(layer) / 100
 
 
 @pytest.mark.compile

@@ -35,6 +35,7 @@ def assert_states_close(actual, expected):
 
 @on("xla", CARD)  # The interpreter cannot run under these transforms.
 @pytest.mark.parametrize("transform", [nnx.vmap, nnx.scan], ids=["vmap", "scan"])
+@pytest.mark.slow
 def test_stacked_float32_layers_with_bfloat16_compute_and_remat(backend, transform):
     def gradients(backend, dtype):
         stack = nnx.vmap(lambda key: make_layer(backend, key, dtype))(
@@ -90,6 +91,7 @@ def test_the_selection_bias_moves_against_the_load():
         moe_jax.update_selection_bias(jnp.zeros(4), loads)
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_evens_out_its_load():
     losses, loads = np.transpose(list(train.train(100)))
     assert losses[-10:].mean() < losses[0] / 2

@@ -12,8 +12,6 @@ from moe_jax._activations import ACTIVATIONS, resolve_activation
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.targets import CARD, on, on_kernels
 
-SLOWLY_INTERPRETED = pytest.param("interpreted", marks=pytest.mark.slow)
-
 
 @functools.partial(jax.jit, static_argnames=("backend", "activation", "weight_input"))
 def gradients(x, ids, weights, experts, backend, activation="swiglu", weight_input=False):
@@ -58,11 +56,13 @@ def test_on_sizes_that_no_tile_divides(backend):
     check(backend, normal(0, (70, 192)), *random_routes(70, 2, 2), experts)
 
 
+@pytest.mark.slow
 def test_arguments_that_round_to_the_clamp_keep_their_slope(backend):
     operands = normal(0, (100, 64), scale=4), *random_routes(100, 2, 1), random_experts(2)
     check(backend, *operands, activation=moe_jax.ClampedSwiGLU())
 
 
+@pytest.mark.slow
 def test_in_float16_with_the_weight_on_the_input(backend):
     experts, (ids, weights) = (
         random_experts(2, dtype=jnp.float16, bias=True),
@@ -72,12 +72,12 @@ def test_in_float16_with_the_weight_on_the_input(backend):
     check(backend, normal(0, (9, 64), jnp.float16), ids, weights, experts, weight_input=True)
 
 
-@on("xla", SLOWLY_INTERPRETED, CARD)
 @pytest.mark.parametrize(
     "activation",
     [*list(ACTIVATIONS)[1:], moe_jax.ClampedSwiGLU(limit=1.3)],
     ids=lambda a: str(a)[:13],
 )
+@pytest.mark.slow
 def test_activations_with_no_routing_weights(backend, activation):
     experts = random_experts(2, gated=resolve_activation(activation).is_gated, bias=True)
     check(
@@ -113,6 +113,7 @@ def test_empty_experts_and_dropped_pairs_get_exactly_zero_even_if_nan(backend):
 
 @on_kernels
 @pytest.mark.parametrize("name", ["mxfp4", "fp8_block"])
+@pytest.mark.slow
 def test_quantised_experts_have_the_gradients_of_their_values(backend, name):
     experts, routes = moe_jax.quantize(random_experts(2, bias=True), name), random_routes(9, 2, 2)
     _, *actual, d_experts = gradients(normal(0, (9, 64)), *routes, experts, backend)
