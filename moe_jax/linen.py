@@ -111,7 +111,7 @@ class MoE(nn.Module):
         def create() -> dict[str, Any]:
             return _fields(init(self.make_rng("params"), shape, self.param_dtype))
 
-        boxes = self.variable("quantized", name, create, unbox=False).value
+        boxes: Any = self.variable("quantized", name, create, unbox=False).value
         fields = {field: self._unbox(box) for field, box in boxes.items()}
         return dataclasses.replace(abstract_matrix(shape[1:], weight_format), **fields)
 

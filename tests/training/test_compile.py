@@ -105,8 +105,15 @@ def through_stack(layer, x):
 def test_scan_does_not_copy_a_layers_weights(weight_format):
     stack = make_stack(weight_format=weight_format)
     layer = nnx.eval_shape(lambda: make_layer(weight_format=weight_format))
-    alone = compile_for_h100(lambda layer, x: x + layer(x), layer, spec(4, HIDDEN)).scratch_bytes
-    scanned = compile_for_h100(through_stack, stack, spec(4, HIDDEN)).scratch_bytes
+
+    def own_scratch(function, layer):
+        """Without the router's cuBLAS workspace, which XLA makes larger inside a loop."""
+        report = compile_for_h100(function, layer, spec(4, HIDDEN))
+        workspaces = re.findall(r"s8\[(\d+)\]\S* custom-call\(.*__cublas", report.hlo)
+        return report.scratch_bytes - max(map(int, workspaces), default=0)
+
+    alone = own_scratch(lambda layer, x: x + layer(x), layer)
+    scanned = own_scratch(through_stack, stack)
     assert scanned < alone + nbytes(layer) / 100
 
 
