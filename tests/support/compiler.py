@@ -21,6 +21,8 @@ from jaxlib.mlir import ir
 
 from tests.support.targets import H100, assume_h100
 
+# XLA's defaults, which conftest.py lowers for the CPU's sake.
+_FULLY_OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 _TARGET = f"""
     platform_name: "CUDA"
     device_description_str: "NVIDIA H100 80GB HBM3"
@@ -98,7 +100,7 @@ def compile_for_h100(function, *args, axis_type=None, is_sharded=False):
             with jax.default_device(device):
                 lowered = traced.lower(lowering_platforms=("cuda",))
             _salt_kernel_hashes(lowered)
-            compiled = lowered.compile()
+            compiled = lowered.compile(_FULLY_OPTIMISED)
         kernels = [_read_kernel(log) for log in sorted(Path(folder).glob("*.ptxas"))]
     return Report(kernels, compiled.memory_analysis().temp_size_in_bytes, compiled.as_text())
 
