@@ -1,188 +1,147 @@
-"""Checks an MoE layer against the dense reference, then times it beside its baselines.
+"""Checks MoE layers against the dense reference, then times them beside their baselines.
 
   python -m benchmarks.layer --experts=64 --top_k=8
+  python -m benchmarks.layer --preset=olmoe,mixtral --tokens=1:8192:x2 --output=results.csv
+  python -m benchmarks.layer --input_file=workloads.json
 
-Exits with status 1 if a result is wrong or moe-jax fails to run.
+Most flags take lists, a,b,c, and ranges, start:end[:step], where a step of x2 doubles.
+Exits with status 1 if a result is wrong, moe-jax fails to run, or nothing ran.
 """
 
 import dataclasses
-import importlib.util
-import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from absl import app, flags
-from jax.sharding import AbstractMesh
+from absl import flags
 
-import moe_jax
-from benchmarks import devices
-from benchmarks.baselines import BASELINES
-from benchmarks.limits import find_limits
-from benchmarks.result import HEADER
-from benchmarks.runner import Case, require_memory
-from benchmarks.workload import ROUTINGS, Workload
-from moe_jax import _checks
-from moe_jax._activations import ACTIVATIONS, ActivationLike
-from moe_jax._backends import BACKEND_NAMES, choose_backend
-from moe_jax._functions import experts_problem
+from benchmarks import baselines, command, devices, method, output, shapes, sweep, workload_file
+from benchmarks.command import Flags, UsageError
+from benchmarks.entry import PARTS, Entry
+from benchmarks.routings import BUILT_IN, Routing
+from benchmarks.runner import Runner
+from benchmarks.tactics import parse_picks
+from benchmarks.workload import Workload
+from moe_jax._backends import BACKEND_NAMES
 from moe_jax._parallel.dispatch import STRATEGIES
-from moe_jax._parallel.layout import Layout
-from moe_jax._quant.schemes import SCHEMES
+from moe_jax._tuning.plan import Plan
 
-_DTYPES = {
-    "bf16": "bfloat16",
-    "bfloat16": "bfloat16",
-    "fp16": "float16",
-    "float16": "float16",
-    "fp32": "float32",
-    "float32": "float32",
-}
-_ACTIVATIONS: dict[str, ActivationLike] = {name: name for name in ACTIVATIONS}
-_ACTIVATIONS["clamped_swiglu"] = moe_jax.ClampedSwiGLU()
-_GPU_SIZES, _CPU_SIZES = (2048, 1024), (256, 128)
 _TOKEN_COUNTS = 1, 32, 512, 8192
 # On a CPU, `lax.ragged_dot` runs every row through every expert. This bounds one such call.
 _CPU_FLOPS = 2e10
-
-_EXPERTS = flags.DEFINE_integer("experts", 64, "Number of experts.")
-_TOP_K = flags.DEFINE_integer("top_k", 8, "Experts per token.")
-_TOKENS = flags.DEFINE_list("tokens", None, "Token counts. Default: 1,32,512,8192; fewer on a CPU.")
-_HIDDEN = flags.DEFINE_integer("hidden", None, "Hidden size. Default: 2048; 256 on a CPU.")
-_INTERMEDIATE = flags.DEFINE_integer(
-    "intermediate", None, "An expert's inner size. Default: 1024; 128 on a CPU."
-)
-_DTYPE = flags.DEFINE_enum(
-    "dtype",
-    "bf16",
-    [*_DTYPES, *SCHEMES],
-    "Of tokens and weights; or a weight format, with bf16 tokens.",
-    case_sensitive=False,
-)
-_ACTIVATION = flags.DEFINE_enum(
-    "activation", "swiglu", _ACTIVATIONS, "The experts' activation.", case_sensitive=False
-)
-_BACKEND = flags.DEFINE_enum("backend", "auto", BACKEND_NAMES, "moe-jax's back end.")
-_ROUTING = flags.DEFINE_enum("routing", "uniform", ROUTINGS, "How tokens spread over experts.")
-_TRAIN = flags.DEFINE_bool("train", False, "Add the gradients of x, routing weights and matrices.")
-_EP = flags.DEFINE_integer("ep", 1, "Devices that split the experts.")
-_TP = flags.DEFINE_integer("tp", 1, "Devices that split the intermediate size.")
-_RANK = flags.DEFINE_integer("rank", None, "Run only this rank's share, tp_rank · ep + ep_rank.")
-_DISPATCH = flags.DEFINE_enum("dispatch", "auto", ["auto", *STRATEGIES], "With --ep, the strategy.")
-_BASELINES = flags.DEFINE_list(
-    "baselines", None, "Of ragged_dot and tokamax; empty for none. Default: those installed."
-)
+_MATMULS = [field.name for field in dataclasses.fields(Plan)]
+_FIGURES = "µs", "scaled µs", "tokens/s", "TFLOP/s", "GB/s", "of limit", "peak MB", "error"
 
 
-def _workload(has_gpu: bool) -> Workload:
-    hidden, intermediate = _GPU_SIZES if has_gpu else _CPU_SIZES
-    workload = Workload(
-        experts=_EXPERTS.value,
-        top_k=_TOP_K.value,
-        hidden=hidden if _HIDDEN.value is None else _HIDDEN.value,
-        intermediate=intermediate if _INTERMEDIATE.value is None else _INTERMEDIATE.value,
-        dtype=jnp.dtype(_DTYPES.get(_DTYPE.value, "bfloat16")),
-        activation=_ACTIVATIONS[_ACTIVATION.value],
-        routing=_ROUTING.value,
-        weight_format=_DTYPE.value if _DTYPE.value in SCHEMES else None,
-        is_training=_TRAIN.value,
-    )
-    _checks.count("--experts", workload.experts, most=_checks.MAX_EXPERTS)
-    _checks.count("--top_k", workload.top_k, most=workload.experts)
-    _checks.count("--hidden", workload.hidden)
-    _checks.count("--intermediate", workload.intermediate)
-    return workload
+def _define_entry_flags(values: Flags) -> None:
+    """All that a workload file says instead."""
+    shapes.define_flags(values)
+    own: Any = {"flag_values": values}
+    flags.DEFINE_string("tokens", None, "Default: 1,32,512,8192; fewer on a CPU.", **own)
+    flags.DEFINE_string("routing", None, f"Of {', '.join(BUILT_IN)}. Default: uniform.", **own)
+    flags.DEFINE_string("expert_distribution", None, "Route by a weight for each expert.", **own)
+    flags.DEFINE_string("selected_experts", None, "Route by top_k ids a token, repeated.", **own)
+    flags.DEFINE_bool("bias", False, "Give the experts biases.", **own)
+    flags.DEFINE_bool("final_scale", True, "Multiply by routing weights.", **own)
+    flags.DEFINE_string("part", "layer", f"What is timed, of {', '.join(PARTS)}.", **own)
+    flags.DEFINE_bool("router", False, "Time the router too, and use the routing it gives.", **own)
+    flags.DEFINE_string("rank", None, "Run only this rank's share: tp_rank · ep + ep_rank.", **own)
+    flags.DEFINE_string("dispatch", "auto", f"With --ep, of auto, {', '.join(STRATEGIES)}.", **own)
+    for name in _MATMULS:
+        flags.DEFINE_string(f"{name}_tactic", "auto", "Indices, auto or all.", **own)
 
 
-def _spread(workload: Workload) -> tuple[Workload, Workload]:
-    """What to run for --ep, --tp and --rank, and what one device holds of it."""
-    ep, tp, rank = _EP.value, _TP.value, _RANK.value
-    if rank is not None:
-        _checks.count("--rank", rank, least=0, most=ep * tp - 1)
-    layout = Layout.of(
-        moe_jax.Parallel(AbstractMesh((tp, ep), ("tensor", "expert")), "expert", "tensor")
-    )
-    weight_format = workload.weight_format and moe_jax.WeightFormat(workload.weight_format)
-    layout.check({"E": workload.experts, "I": workload.intermediate}, weight_format or None)
-    share = workload.share(ep, tp, rank or 0)
-    if rank is not None or (ep * tp == 1 and _DISPATCH.value == "auto"):
-        return share, share
-    mesh = devices.make_mesh(tensor=tp, expert=ep)
-    parallel = moe_jax.Parallel(mesh, "expert", "tensor", dispatch=_DISPATCH.value)
-    return dataclasses.replace(workload, parallel=parallel), share
+def _define_run_flags(values: Flags) -> None:
+    own: Any = {"flag_values": values}
+    flags.DEFINE_string("input_file", None, "A TensorRT-LLM workload file, in JSON.", **own)
+    text = "TensorRT-LLM's older numbers have Swiglu at 3, and its newer ones at 5."
+    flags.DEFINE_enum("act_fn_numbering", "old", workload_file.NUMBERINGS, text, **own)
+    flags.DEFINE_enum("backend", "auto", BACKEND_NAMES, "moe-jax's back end.", **own)
+    text = f"Of {', '.join(baselines.NAMES)}; empty for none. Default: ragged_dot, tokamax."
+    flags.DEFINE_string("baselines", None, text, **own)
+    flags.DEFINE_string("torch_python", None, "A Python with PyTorch. Default: this one.", **own)
 
 
-def _token_counts(workload: Workload, has_gpu: bool) -> list[int]:
-    if _TOKENS.value is None:
-        quick = [n for n in _TOKEN_COUNTS if workload.flops(n) * workload.experts <= _CPU_FLOPS]
-        return list(_TOKEN_COUNTS) if has_gpu else [n for n in quick if n <= 512] or [1]
-    if not _TOKENS.value or not all(text.isdecimal() and int(text) for text in _TOKENS.value):
-        given = ",".join(_TOKENS.value)
-        raise ValueError(f"--tokens takes positive integers, such as 1,32,512, but got {given!r}.")
-    counts = [int(text) for text in _TOKENS.value]
-    _checks.rows("--tokens × --top_k", max(counts) * workload.top_k)
-    return counts
+def _routings(options: Flags) -> list[Routing]:
+    routings: list[Routing] = []
+    if options.routing is not None:
+        routings += map(Routing, sweep.names("routing", options.routing, BUILT_IN))
+    if (text := options.expert_distribution) is not None:
+        routings.append(Routing("weighted", tuple(sweep.numbers("expert_distribution", text))))
+    if (text := options.selected_experts) is not None:
+        ids = sweep.integers("selected_experts", text, least=0)
+        routings.append(Routing("explicit", ids=tuple(ids)))
+    if routings and options.router:
+        raise UsageError("With --router, the router chooses the experts: give no routing.")
+    return routings or [Routing("uniform")]
 
 
-def _baseline_names() -> list[str]:
-    if _BASELINES.value is None:
-        return [name for name, module in BASELINES.items() if importlib.util.find_spec(module)]
-    for name in _BASELINES.value:
-        _checks.choice("--baselines", name, BASELINES)
-    return list(_BASELINES.value)
+def _default_tokens(workload: Workload) -> Sequence[int]:
+    if jax.default_backend() == "gpu":
+        return _TOKEN_COUNTS
+    quick = [n for n in _TOKEN_COUNTS if workload.flops(n) * workload.experts <= _CPU_FLOPS]
+    return [n for n in quick if n <= 512] or [1]
+
+
+def _entries_from_flags(options: Flags) -> list[Entry]:
+    tokens = options.tokens is not None and sweep.integers("tokens", options.tokens)
+    picks = {n: parse_picks(f"{n}_tactic", getattr(options, f"{n}_tactic")) for n in _MATMULS}
+    axes: dict[str, Sequence[Any]] = {
+        "routing": _routings(options),
+        "part": sweep.names("part", options.part, PARTS),
+        "dispatch": sweep.names("dispatch", options.dispatch, ["auto", *STRATEGIES]),
+        "rank": [None] if options.rank is None else sweep.integers("rank", options.rank, least=0),
+    }
+    points = shapes.points(options, axes)
+    sweep.require_size(len(points) * len(tokens or _TOKEN_COUNTS))
+    devices.start(options, max(p["ep"] * p["tp"] if p["rank"] is None else 1 for p in points))
+    settings = {"has_bias": options.bias, "has_final_scale": options.final_scale}
+    settings |= {"is_training": options.train, "seed": options.seed}
+
+    def entry_at(point: dict[str, Any]) -> Entry:
+        workload = shapes.workload_at(point, point["routing"], **settings)
+        counts, name = tuple(tokens or _default_tokens(workload)), point["preset"] or ""
+        place = {key: point[key] for key in ("ep", "tp", "rank", "dispatch")}
+        return Entry(workload, counts, name, point["part"], options.router, picks, **place)
+
+    return [entry_at(point) for point in points]
+
+
+def _entries_from_file(options: Flags) -> list[Entry]:
+    for name in command.parse([], None, _define_entry_flags)[0]:
+        if options[name].present and name != "train":
+            raise UsageError(f"--{name} cannot go with --input_file, which says what to run.")
+    devices.start(options, 1)
+    path, numbering = Path(options.input_file).expanduser(), options.act_fn_numbering
+    return workload_file.read(path, numbering, is_training=options.train, seed=options.seed)
 
 
 def main(argv: Sequence[str]) -> int:
-    try:
-        if argv[1:]:
-            raise ValueError(f"Unexpected argument {argv[1]!r}; flags look like --experts=64.")
-        _checks.count("--ep", _EP.value)
-        _checks.count("--tp", _TP.value)
-        devices.start(_EP.value * _TP.value if _RANK.value is None else 1)
-        has_gpu = jax.default_backend() == "gpu"
-        whole, baseline_names = _workload(has_gpu), _baseline_names()
-        token_counts, (workload, share) = _token_counts(whole, has_gpu), _spread(whole)
-        # Quantised weights pass through 16 bits too, but only one matrix of each expert at a time.
-        per_expert = workload.hidden * workload.intermediate
-        elements = workload.experts * (
-            per_expert if workload.weight_format else workload.expert_size
-        )
-        elements += max(token_counts) * (workload.top_k * workload.hidden + workload.experts)
-        require_memory(elements * workload.dtype.itemsize)
-        problem = experts_problem(workload.dtype, share.abstract_experts)
-        backend = choose_backend(_BACKEND.value, problem)
-    except MemoryError as error:
-        sys.exit(f"This layer {error}.")
-    except ValueError as error:
-        sys.exit(str(error))
-
-    devices.say(f"device:   {jax.local_devices()[0].device_kind}, JAX {jax.__version__}")
-    devices.say(f"back end: {backend}")
-    devices.say(
-        f"layer:    {whole.experts} experts, top-{workload.top_k}, hidden {workload.hidden}, "
-        f"intermediate {whole.intermediate}, {workload.weight_format or workload.dtype}, "
-        f"{_ACTIVATION.value}, {workload.routing} routing, "
-        f"{'forward and backward' if workload.is_training else 'forward'}"
+    shared = method.define_flags, output.define_flags, devices.define_flags
+    options, _ = command.parse(argv, __doc__, _define_entry_flags, _define_run_flags, *shared)
+    names = baselines.default_names()
+    if options.baselines is not None:
+        names = options.baselines and sweep.names("baselines", options.baselines, baselines.NAMES)
+    entries = (_entries_from_flags if options.input_file is None else _entries_from_file)(options)
+    runner = Runner(
+        options.backend,
+        list(names),
+        method.Method.of(options),
+        options.dry_run,
+        options.torch_python,
     )
-    if _EP.value * _TP.value > 1:
-        part = f"{_DISPATCH.value} dispatch" if _RANK.value is None else f"rank {_RANK.value} alone"
-        devices.say(f"mesh:     EP {_EP.value} × TP {_TP.value}, {part}")
-    if not has_gpu:
+    runner.check(entries)
+    steps = sum(len(entry.tokens) for entry in entries)
+    table = output.Output("layer", options, steps, ["tokens"], _FIGURES)
+    if jax.default_backend() != "gpu":
         devices.say(
             "note:     no GPU found, so the default sizes are small and times are the host's"
         )
-    limits = find_limits(workload.dtype, workload.weight_format)
-    if workload.parallel is not None and has_gpu:
-        limits = limits.times(_EP.value * _TP.value)
-    devices.say(f"limit:    {limits}\n\n{HEADER}")
-
-    experts, statuses = workload.make_experts(), set()
-    for tokens in token_counts:
-        for result in Case(workload, experts, tokens).results(_BACKEND.value, baseline_names):
-            devices.say(result.row(limits))
-            statuses.add(result.status)
-    return int(bool(statuses & {"incorrect", "failed"}))
+    for entry in entries:
+        runner.run(entry, table)
+    return table.exit_status(options.dry_run)
 
 
 if __name__ == "__main__":
-    app.run(main)
+    command.run(main)

@@ -7,8 +7,9 @@ import os
 import jax
 import jax.numpy as jnp
 
-from benchmarks import timer
-from benchmarks.workload import CALLS, normal
+from moe_jax._device import l2_bytes
+from moe_jax._measure import timer
+from moe_jax._measure.trial import CALLS, normal
 
 # Datasheet bandwidths. These cards sustain about `_HOPPER_FLOPS` in 16 bits, within their power.
 _HOPPER_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}
@@ -21,11 +22,6 @@ class Limits:
     bytes_per_s: float
     dense_flops: float  # What a dense matmul reached in this run.
     is_measured: bool  # Whether `flops` and `bytes_per_s` also come from this run.
-
-    def times(self, devices: int) -> "Limits":
-        """For several devices, with no time lost between them."""
-        rates = self.flops * devices, self.bytes_per_s * devices
-        return Limits(*rates, self.dense_flops, self.is_measured)
 
     def microseconds(self, flops: float, nbytes: float) -> float:
         return 1e6 * max(flops / self.flops, nbytes / self.bytes_per_s)
@@ -45,23 +41,45 @@ class Limits:
         )
 
 
-def find_limits(dtype: jnp.dtype, weight_format: str | None) -> Limits:
+def find_limits(dtype: jnp.dtype, weight_format: str | None, devices: int = 1) -> Limits:
+    """For several GPUs, with no time lost between them. Virtual CPUs share one."""
+    limits = _of_one_device(dtype, weight_format in ("fp8", "fp8_block"))
+    count = devices if jax.default_backend() == "gpu" else 1
+    return dataclasses.replace(
+        limits, flops=limits.flops * count, bytes_per_s=limits.bytes_per_s * count
+    )
+
+
+@functools.cache
+def _of_one_device(dtype: jnp.dtype, is_fp8: bool) -> Limits:
     size = 8192 if jax.default_backend() == "gpu" else 512
     left, *rights = (normal(seed, (size, size), dtype) for seed in range(CALLS + 1))
     multiply = jax.jit(lambda left, rights: [left @ right for right in rights])
-    seconds = timer.microseconds(functools.partial(multiply, left, rights)) / 1e6
+    seconds = timer.measure(functools.partial(multiply, left, rights)).microseconds / 1e6
     dense_flops = CALLS * 2 * size**3 / seconds
     bandwidth = _HOPPER_BYTES_PER_S.get(jax.local_devices()[0].device_kind)
     if bandwidth and dtype.itemsize == 2:
-        flops = _HOPPER_FP8_FLOPS if weight_format in ("fp8", "fp8_block") else _HOPPER_FLOPS
+        flops = _HOPPER_FP8_FLOPS if is_fp8 else _HOPPER_FLOPS
         return Limits(flops, bandwidth, dense_flops, is_measured=False)
     return Limits(dense_flops, _measure_bandwidth(), dense_flops, is_measured=True)
 
 
 def _measure_bandwidth() -> float:
     data = jnp.ones((2**13, 2**13), jnp.float32)
-    seconds = timer.microseconds(functools.partial(jax.jit(lambda x: x.sum(1)), data)) / 1e6
-    return data.nbytes / seconds
+    timing = timer.measure(functools.partial(jax.jit(lambda x: x.sum(1)), data))
+    return data.nbytes / timing.microseconds * 1e6
+
+
+def cache_bytes() -> int:
+    """Of the GPU's L2, or 0 with no GPU."""
+    return l2_bytes(jax.local_devices()[0]) if jax.default_backend() == "gpu" else 0
+
+
+def require_memory(nbytes: int) -> None:
+    if nbytes > (free := free_bytes()):
+        raise MemoryError(
+            f"it needs {nbytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} are free"
+        )
 
 
 def free_bytes() -> int:

@@ -1,64 +1,58 @@
-"""One measured row, and how it is printed."""
+"""One row of any command's output."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Literal
 
 from benchmarks.limits import Limits
 
-_COLUMNS = {
-    "tokens": ">6",
-    "implementation": "<14",
-    "µs": ">11",
-    "scaled µs": ">11",
-    "tokens/s": ">11",
-    "TFLOP/s": ">8",
-    "GB/s": ">7",
-    "of limit": ">8",
-    "peak MB": ">8",
-    "error": ">7",
-    "status": "",
-}
+type Value = str | int | float | bool | None
+type Disposition = Literal[
+    "passed", "incorrect", "failed", "not_verified", "not_supported", "invalid_problem", "not_run"
+]
 
 
-def _line(*cells: str) -> str:
-    aligned = (format(cell, spec) for cell, spec in zip(cells, _COLUMNS.values(), strict=True))
-    return "  ".join(aligned)
-
-
-HEADER = _line(*_COLUMNS)
+class NotSupportedError(Exception):
+    """The problem is sound, but this implementation cannot do it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`status` is "passed", "incorrect", "skipped" or "failed"; the last two have a `reason`."""
-
-    tokens: int
     implementation: str
-    status: str
+    disposition: Disposition
     reason: str = ""
+    backend: str = ""
+    tactic: str = ""
     microseconds: float | None = None
     error: float | None = None  # ‖result − reference‖ / ‖reference‖
     flops: float = 0
     nbytes: float = 0
     peak_bytes: int | None = None  # Of one call: its arguments, results and scratch.
+    by_kernel: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Microseconds.
+    details: str = ""  # Lines to print under the row.
 
-    def row(self, limits: Limits) -> str:
-        name = str(self.tokens), self.implementation
-        if self.microseconds is None:
-            return _line(*name, *["-"] * 8, f"{self.status}: {self.reason}")
-        seconds = self.microseconds / 1e6
-        return _line(
-            *name,
-            f"{self.microseconds:,.1f}",
-            f"{self.microseconds * limits.clock_scale(self.flops, self.nbytes):,.1f}",
-            f"{self.tokens / seconds:,.0f}",
-            _rate(self.flops / seconds / 1e12),
-            _rate(self.nbytes / seconds / 1e9),
-            f"{limits.microseconds(self.flops, self.nbytes) / self.microseconds:.1%}",
-            "-" if self.peak_bytes is None else f"{self.peak_bytes / 1e6:,.0f}",
-            f"{self.error:.1e}",
-            self.status,
-        )
+    def figures(self, limits: Limits | None) -> dict[str, float | None]:
+        """By their names in result files. None where there is no such figure."""
+        time, work = self.microseconds, (self.flops, self.nbytes)
+        figures = {
+            "microseconds": time,
+            "scaled_microseconds": time and limits and time * limits.clock_scale(*work),
+            "limit_microseconds": time and limits and limits.microseconds(*work),
+            "flops": self.flops or None,
+            "bytes": self.nbytes or None,
+            "tflops_per_s": self.flops / time / 1e6 if time and self.flops else None,
+            "gb_per_s": self.nbytes / time / 1e3 if time and self.nbytes else None,
+            "limit_tflops_per_s": limits and limits.flops / 1e12,
+            "limit_gb_per_s": limits and limits.bytes_per_s / 1e9,
+            "peak_bytes": self.peak_bytes,
+            "error": self.error,
+        }
+        return {
+            name: value if isinstance(value, int | float) and math.isfinite(value) else None
+            for name, value in figures.items()
+        }
 
 
-def _rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.1 else f"{value:.4f}"
+def verdict(error: float, tolerance: float) -> Disposition:
+    return "passed" if error < tolerance else "incorrect"

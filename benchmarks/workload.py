@@ -2,46 +2,39 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import moe_jax
+from benchmarks.routings import Routing
+from moe_jax import _activations
 from moe_jax._activations import ActivationLike, resolve_activation
+from moe_jax._measure.trial import CALLS, normal, routing_weights
+from moe_jax._quant.schemes import SCHEMES
 
-type Route = tuple[jax.Array, jax.Array]
+type Route = tuple[jax.Array, jax.Array | None]
 
-CALLS = 8  # Per timed program, each with its own routing, so that L2 cannot hold the weights.
-
-
-def _uniform(rng: np.random.Generator, tokens: int, experts: int, top_k: int) -> np.ndarray:
-    return np.argsort(rng.random((tokens, experts), np.float32))[:, :top_k]
-
-
-def _balanced(rng: np.random.Generator, tokens: int, experts: int, top_k: int) -> np.ndarray:
-    """Loads that differ by one at most."""
-    return rng.permutation(experts)[np.arange(tokens * top_k).reshape(tokens, top_k) % experts]
-
-
-def _skewed(rng: np.random.Generator, tokens: int, experts: int, top_k: int) -> np.ndarray:
-    """Zipf's law: the n-th most popular expert is drawn with a weight of 1/n."""
-    popularity_rank = 1 + rng.permutation(experts)
-    return np.argsort(rng.exponential(size=(tokens, experts)) * popularity_rank)[:, :top_k]
-
-
-ROUTINGS: dict[str, Callable[..., np.ndarray]] = {
-    "uniform": _uniform,
-    "balanced": _balanced,
-    "skewed": _skewed,
+ACTIVATIONS: dict[str, ActivationLike] = {name: name for name in _activations.ACTIVATIONS}
+ACTIVATIONS["clamped_swiglu"] = moe_jax.ClampedSwiGLU()
+# Each name that is taken, TensorRT-LLM's included, and the dtype or weight format that it means.
+DTYPES = {
+    **dict.fromkeys(["bf16", "bfloat16"], "bfloat16"),
+    **dict.fromkeys(["fp16", "float16", "half"], "float16"),
+    **dict.fromkeys(["fp32", "float32", "float"], "float32"),
+    **{name: name for name in SCHEMES},
+    "fp4": "nvfp4",
+    "wfp4afp8": "mxfp4_fp8",
 }
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def normal(seed: int, shape: tuple[int, ...], dtype: jnp.dtype, scale: float = 1.0) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, dtype) * scale
+def resolve_dtype(name: str) -> tuple[jnp.dtype, str | None]:
+    """The tokens' dtype, and the weight format if there is one."""
+    name = DTYPES[name]
+    return (jnp.dtype("bfloat16"), name) if name in SCHEMES else (jnp.dtype(name), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +44,23 @@ class Workload:
     hidden: int
     intermediate: int
     dtype: jnp.dtype
-    activation: ActivationLike
-    routing: str
+    activation_name: str
+    routing: Routing
     weight_format: str | None = None  # If set, `dtype` is only the tokens'.
     is_training: bool = False  # Whether the backward pass follows the forward one.
+    has_bias: bool = False
+    has_final_scale: bool = True  # Whether there are routing weights.
+    seed: int = 0
     parallel: moe_jax.Parallel | None = None
     # For one rank's share: tokens choose among `ranks` times as many experts as this rank has.
     ranks: int = 1
     rank: int = 0
+
+    @classmethod
+    def of(cls, *sizes: Any, dtype: str, **settings: Any) -> "Workload":
+        """`dtype` is one of `DTYPES`."""
+        settings["dtype"], settings["weight_format"] = resolve_dtype(dtype)
+        return cls(*sizes, **settings)
 
     def share(self, ep: int, tp: int, rank: int) -> "Workload":
         """What one of `ep` × `tp` ranks holds and computes; rank = tp_rank · ep + ep_rank."""
@@ -66,9 +68,8 @@ class Workload:
         return dataclasses.replace(self, **sizes, ranks=ep, rank=rank % ep)
 
     @property
-    def is_whole(self) -> bool:
-        """Whether it is a whole layer on one device."""
-        return self.parallel is None and self.ranks == 1
+    def activation(self) -> ActivationLike:
+        return ACTIVATIONS[self.activation_name]
 
     @property
     def is_gated(self) -> bool:
@@ -93,13 +94,24 @@ class Workload:
         """Matmuls per matrix: for the output, the input's gradient, and its own if it has one."""
         return 1 if not self.is_training else 2 if self.weight_format else 3
 
-    def flops(self, tokens: int) -> int:
-        return 2 * self.passes * tokens * self.top_k * self.expert_size // self.ranks
+    def flops(self, tokens: int, routes: list[Route] | None = None) -> float:
+        """Averaged over `routes`. Without them, a rank gets an even share of the tokens."""
+        rows = tokens * self.top_k / self.ranks
+        if routes is not None:
+            rows = sum(self._loads(ids).sum() for ids, _ in routes) / len(routes)
+        return float(2 * self.passes * rows * self.expert_size)
 
     def active_bytes(self, routes: list[Route]) -> float:
         """The weights of the experts that get a token, averaged over `routes`."""
-        active = sum(np.isin(np.arange(self.experts), ids).sum() for ids, _ in routes) / len(routes)
-        return self.passes * active * self.expert_bytes
+        return self.passes * sum(self.touched_bytes([route]) for route in routes) / len(routes)
+
+    def touched_bytes(self, routes: list[Route]) -> float:
+        """The weights of the experts that get a token in any of `routes`."""
+        return int(np.count_nonzero(sum(self._loads(ids) for ids, _ in routes))) * self.expert_bytes
+
+    def _loads(self, ids: Any) -> np.ndarray:
+        ids = np.asarray(ids)
+        return np.bincount(ids[(ids >= 0) & (ids < self.experts)], minlength=self.experts)
 
     def make_experts(self) -> moe_jax.Experts:
         if self.parallel is not None:  # The module draws each shard on its own device.
@@ -109,35 +121,46 @@ class Workload:
                 self.experts,
                 self.top_k,
                 activation=self.activation,
+                use_bias=self.has_bias,
                 param_dtype=self.dtype,
                 weight_format=self.weight_format,
                 parallel=self.parallel,
+                rngs=nnx.Rngs(self.seed),
             ).experts
 
         def matrix(seed: int, inputs: int, outputs: int) -> Any:
-            w = normal(seed, (self.experts, inputs, outputs), self.dtype, inputs**-0.5)
+            w = self._normal(seed, (self.experts, inputs, outputs), inputs**-0.5)
             return w if self.weight_format is None else moe_jax.quantize(w, self.weight_format)
+
+        def bias(seed: int, outputs: int) -> jax.Array | None:
+            return self._normal(seed, (self.experts, outputs), 0.5) if self.has_bias else None
 
         return moe_jax.Experts(
             w_gate=matrix(1, self.hidden, self.intermediate) if self.is_gated else None,
             w_up=matrix(2, self.hidden, self.intermediate),
             w_down=matrix(3, self.intermediate, self.hidden),
+            b_gate=bias(5, self.intermediate) if self.is_gated else None,
+            b_up=bias(6, self.intermediate),
+            b_down=bias(7, self.hidden),
         )
 
     def make_tokens(self, tokens: int) -> jax.Array:
-        x = normal(4, (tokens, self.hidden), self.dtype)
+        x = self._normal(4, (tokens, self.hidden))
         if self.parallel is None or (mesh := self.parallel.mesh) is None:
             return x
         spec = jax.P() if tokens % mesh.shape["expert"] else jax.P("expert")
         return jax.device_put(np.asarray(x), jax.NamedSharding(mesh, spec))
 
     def make_routes(self, tokens: int) -> list[Route]:
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(self.seed)
 
         def make_route() -> Route:
-            ids = ROUTINGS[self.routing](rng, tokens, self.experts * self.ranks, self.top_k)
+            ids = self.routing.draw(rng, tokens, self.experts * self.ranks, self.top_k)
             ids = (ids - self.rank * self.experts).astype(np.int32)
-            weights = rng.dirichlet(np.full(self.top_k, 4.0), tokens).astype(np.float32)
-            return jax.device_put((ids, weights))
+            weights = routing_weights(rng, tokens, self.top_k)
+            return jax.device_put((ids, weights if self.has_final_scale else None))
 
         return [make_route() for _ in range(CALLS)]
+
+    def _normal(self, stream: int, shape: tuple[int, ...], scale: float = 1.0) -> jax.Array:
+        return normal(8 * self.seed + stream, shape, self.dtype, scale)

@@ -1,6 +1,6 @@
 """A fast Mixture-of-Experts layer for JAX and Flax."""
 
-from moe_jax import linen
+from moe_jax import linen, tuning
 from moe_jax._activations import ClampedSwiGLU
 from moe_jax._aux import Aux
 from moe_jax._balance import update_selection_bias
@@ -34,5 +34,6 @@ __all__ = [
     "load_layer",
     "quantize",
     "route",
+    "tuning",
     "update_selection_bias",
 ]

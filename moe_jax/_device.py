@@ -44,11 +44,11 @@ def current_device() -> Device:
 def _describe(device: Any) -> Device:
     if getattr(device, "compute_capability", None) != "9.0":
         return Device(device.device_kind, is_gpu=device.platform == "gpu")
-    gpu = Gpu(device.core_count, device.shared_memory_per_block_optin, _l2_bytes(device))
+    gpu = Gpu(device.core_count, device.shared_memory_per_block_optin, l2_bytes(device))
     return Device(device.device_kind, is_gpu=True, hopper=gpu)
 
 
-def _l2_bytes(device: Any) -> int:
+def l2_bytes(device: Any) -> int:
     """JAX does not report the L2's size, so this asks the driver that JAX has loaded."""
     driver = ctypes.CDLL("libcuda.so.1")
     handle, size = ctypes.c_int(), ctypes.c_int()

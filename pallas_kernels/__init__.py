@@ -9,10 +9,11 @@ from pallas_kernels.common import Gpu
 from pallas_kernels.gating import top_k_gating
 from pallas_kernels.launch import interpret
 from pallas_kernels.matmul.activation_gradient import activation_gradient, matmul_and_save
+from pallas_kernels.matmul.choices import Choices
 from pallas_kernels.matmul.heuristic import choose_tactic
 from pallas_kernels.matmul.kernel import tiled_matmul
 from pallas_kernels.matmul.operands import Operands
-from pallas_kernels.matmul.tactic import CHUNK, Tactic
+from pallas_kernels.matmul.tactic import CHUNK, Form, Tactic
 from pallas_kernels.matmul.weight_gradient import weight_gradient
 from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding, Quantized, Transposed
 from pallas_kernels.quantize import quantize_rows
@@ -33,7 +34,9 @@ __all__ = [
     "DENSE",
     "FP8_BLOCK",
     "MAX_EXPERTS",
+    "Choices",
     "Coding",
+    "Form",
     "Gpu",
     "Operands",
     "Quantized",

@@ -1,6 +1,7 @@
 """How a grouped matmul is cut up."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 
@@ -12,6 +13,13 @@ CHUNK = 64
 ITEM_BYTES = 2
 MIN_STAGES, MAX_STAGES = 3, 32
 _BARRIER_BYTES = 1024
+
+
+class Form(NamedTuple):
+    """The fields of a `Tactic` that a layer's matmuls have in common, since they share one sort."""
+
+    tile_rows: int
+    swap: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +57,16 @@ class Tactic:
                 "consumers with a multiple of 64 columns each. Each has 64 rows, or if swapped "
                 "they share a multiple of 16 rows."
             )
+
+    @property
+    def form(self) -> Form:
+        return Form(self.tile_rows, self.swap)
+
+    @property
+    def label(self) -> str:
+        """Rows × columns × depth, "T" if swapped, then the stages and the band."""
+        tile = f"{self.tile_rows}x{self.tile_columns}x{self.depth}{'T' * self.swap}"
+        return f"{tile}/s{self.stages}/b{self.band_tiles}"
 
     @property
     def consumer_rows(self) -> int:

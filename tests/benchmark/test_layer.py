@@ -1,76 +1,75 @@
 import dataclasses
+import functools
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from absl import flags
-from absl.testing import flagsaver
 
 import moe_jax
-from benchmarks import baselines, layer, runner
-from benchmarks.limits import Limits
-from benchmarks.result import Result
-from benchmarks.workload import ROUTINGS, Workload
+from benchmarks import baselines, layer, limits, method
+from benchmarks.routings import BUILT_IN, Routing
+from benchmarks.workload import Workload
+from moe_jax._measure import timer
+from tests.benchmark.conftest import H100
+from tests.support.processes import torch_python
+from tests.support.targets import CARD, assume_h100, on
 
 TINY = "--experts=4", "--top_k=2", "--hidden=64", "--intermediate=64", "--tokens=5"
-OLMOE = Workload(64, 8, 2048, 1024, jnp.dtype("bfloat16"), "swiglu", "uniform")
-H100 = Limits(750e12, 3.35e12, dense_flops=800e12, is_measured=False)
+OLMOE = Workload(64, 8, 2048, 1024, jnp.dtype("bfloat16"), "swiglu", Routing("uniform"))
 
 
 @pytest.fixture
-def run(capsys, monkeypatch):
-    """Runs the command, and returns its exit status and what it printed."""
-
-    def run(*arguments, find_limits=lambda *_: H100):
-        monkeypatch.setattr(layer, "find_limits", find_limits)
-        with flagsaver.flagsaver():
-            status = layer.main(flags.FLAGS(["layer", "--baselines=", *TINY, *arguments]))
-        return status, capsys.readouterr().out
-
-    return run
-
-
-def row(output, name):
-    (line,) = [line for line in output.splitlines() if f"  {name}  " in line]
-    return line
+def run(command):
+    return functools.partial(command, layer, "--baselines=", *TINY)
 
 
 def test_prints_a_checked_row_for_each_implementation(run):
-    status, output = run("--baselines=ragged_dot", find_limits=layer.find_limits)
-    assert status == 0
-    assert all(word in output for word in ("device:", "back end:", "tokens/s", "TFLOP/s", "GB/s"))
-    assert all(row(output, name).endswith("passed") for name in ("moe_jax", "ragged_dot"))
+    result = run("--baselines=ragged_dot,dense", "--bias")
+    assert result.status == 0
+    assert all(word in result.text for word in ("device:", "1/1", "tokens/s", "TFLOP/s", "GB/s"))
+    names = "moe_jax", "router alone", "ragged_dot", "dense"
+    assert [(r["implementation"], r["disposition"]) for r in result.rows] == [
+        (name, "passed") for name in names
+    ]
 
 
-def test_other_settings(run):
-    status, output = run("--dtype=FP16", "--activation=relu2", "--routing=skewed", "--backend=xla")
-    assert status == 0
-    assert "float16, relu2, skewed routing" in output
+def test_other_settings(run, tmp_path):
+    flags = "--dtype=FP16", "--activation=relu2", "--selected_experts=3,3", "--nofinal_scale"
+    result = run(*flags, "--backend=xla", "--nocuda_graphs", "--buffers=3", f"--trace={tmp_path}")
+    assert result.status == 0
+    assert "float16, relu2, explicit routing, forward, no final scale" in result.text
+    assert result.row()["bytes"] == 2 * 64 * 64 * 2
+    (trace,) = tmp_path.glob("0001-moe_jax*/**/*.xplane.pb")
+    assert b"moe_jax at 5 tokens" in trace.read_bytes()
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+def test_with_the_router(run):
+    assert run("--router").column("disposition") == ["passed"]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("int4", marks=pytest.mark.slow)])
 def test_training_checks_the_gradients_and_reports_memory(run, dtype):
-    status, output = run("--train", f"--dtype={dtype}", "--baselines=ragged_dot")
-    assert status == 0
-    assert "forward and backward" in output
-    assert row(output, "moe_jax").split()[-3].isdecimal()
+    result = run("--train", f"--dtype={dtype}", "--baselines=ragged_dot")
+    assert result.status == 0
+    assert "forward and backward" in result.text
+    assert result.row()["peak_bytes"] > 3 * 4 * 64 * 64 / 2
 
 
 @pytest.mark.parametrize("flag", ["--dispatch=ring", "--rank=3"])
 def test_on_a_mesh_or_as_one_of_its_ranks(run, flag):
     if flag != "--rank=3" and jax.device_count() < 4:
         pytest.skip("needs four devices")
-    status, output = run("--ep=2", "--tp=2", "--intermediate=128", flag)
-    assert status == 0
-    assert "EP 2 × TP 2" in output
-    assert row(output, "moe_jax").endswith("passed")
+    result = run("--ep=2", "--tp=2", "--intermediate=128", flag)
+    assert "EP 2 × TP 2" in result.text
+    assert result.row()["disposition"] == "passed"
 
 
 def test_the_ranks_shares_add_up_to_the_layers_work():
     shares = [OLMOE.share(4, 2, rank) for rank in range(8)]
     assert sum(share.flops(32) for share in shares) == OLMOE.flops(32)
+    assert sum(share.flops(4, share.make_routes(4)) for share in shares) == OLMOE.flops(4)
     whole, *parts = (each.active_bytes(each.make_routes(4)) for each in (OLMOE, *shares))
     assert sum(parts) == whole
 
@@ -78,56 +77,114 @@ def test_the_ranks_shares_add_up_to_the_layers_work():
 def test_a_wrong_gradient_fails_the_run(run, monkeypatch):
     honest = moe_jax.apply_experts
 
-    def frozen_weights(x, ids, weights, *args, backend, **kwargs):
-        weights = weights if backend == "reference" else jax.lax.stop_gradient(weights)
-        return honest(x, ids, weights, *args, backend=backend, **kwargs)
+    def frozen_weights(x, ids, weights, *args, **kwargs):
+        return honest(x, ids, jax.lax.stop_gradient(weights), *args, **kwargs)
 
     monkeypatch.setattr(moe_jax, "apply_experts", frozen_weights)
-    assert row(run("--train")[1], "moe_jax").endswith("incorrect")
+    assert run("--train").row()["disposition"] == "incorrect"
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "int4"])
 def test_weight_formats(run, name):
-    status, output = run(f"--dtype={name}", "--baselines=ragged_dot")
-    assert status == 0
-    assert row(output, "moe_jax").endswith("passed")
-    assert row(output, "ragged_dot").endswith("skipped: it does not take quantised weights")
+    result = run(f"--dtype={name}", "--baselines=ragged_dot")
+    assert result.status == 0
+    assert result.row()["disposition"] == "passed"
+    assert "not_supported: it does not take quantised weights" in result.text
 
 
 def test_quantised_bytes_include_the_scales():
-    assert (
-        dataclasses.replace(OLMOE, weight_format="mxfp4").expert_bytes
-        == OLMOE.expert_size * 17 / 32
-    )
+    mxfp4 = dataclasses.replace(OLMOE, weight_format="mxfp4")
+    assert mxfp4.expert_bytes == OLMOE.expert_size * 17 / 32
 
 
 @pytest.mark.parametrize("factor", [1.01, np.nan])
 def test_a_wrong_result_fails_the_run(run, monkeypatch, factor):
     honest = moe_jax.apply_experts
-
-    def slightly_wrong(*args, backend, **kwargs):
-        return honest(*args, backend=backend, **kwargs) * (1 if backend == "reference" else factor)
-
-    monkeypatch.setattr(moe_jax, "apply_experts", slightly_wrong)
-    status, output = run()
-    assert status == 1
-    assert row(output, "moe_jax").endswith("incorrect")
+    monkeypatch.setattr(moe_jax, "apply_experts", lambda *a, **k: honest(*a, **k) * factor)
+    result = run()
+    assert (result.status, result.row()["disposition"]) == (1, "incorrect")
 
 
-def test_a_baseline_that_would_not_fit_is_skipped(run, monkeypatch):
+def test_a_baseline_that_would_not_fit_or_is_not_installed_is_not_run(run, monkeypatch):
     def greedy(lhs, rhs, sizes):
         return jnp.sort(jnp.tile(lhs @ rhs[0], (2**14, 1, 1)), axis=0)[0]
 
-    monkeypatch.setattr(baselines, "load_ragged_dot", lambda name: greedy)
-    monkeypatch.setattr(runner, "free_bytes", lambda: 10**7)
-    status, output = run("--baselines=ragged_dot")
-    assert status == 0
-    assert "skipped: needs" in row(output, "ragged_dot")
-
-
-def test_a_baseline_that_is_not_installed_is_skipped(run, monkeypatch):
+    load = baselines.load_ragged_dot
+    monkeypatch.setattr(
+        baselines, "load_ragged_dot", lambda n: load(n) if n == "tokamax" else greedy
+    )
+    monkeypatch.setattr(limits, "free_bytes", lambda: 10**7)
     monkeypatch.setitem(sys.modules, "tokamax", None)
-    assert "skipped" in row(run("--baselines=tokamax")[1], "tokamax")
+    result = run("--baselines=ragged_dot,tokamax,pytorch", "--torch_python=/no/such/python")
+    assert result.status == 0
+    assert [row["disposition"] for row in result.rows[2:]] == ["not_run"] * 3
+    assert "GB of memory" in result.row("ragged_dot")["reason"]
+
+
+def test_a_sweep_goes_on_past_rows_that_cannot_run(run):
+    result = run("--experts=1,4", "--hidden=64000000000,64")
+    assert result.status == 1
+    assert result.column("disposition") == ["invalid_problem"] * 2 + ["failed", "passed"]
+    assert "GB of memory" in result.column("reason")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--backend=hopper", "backend='hopper' cannot run this"),
+        ("--up_tactic=all", "xla back end has no tactics"),
+        ("--part=up", "does not run the projections apart"),
+        ("--train --router", "with no router"),
+    ],
+)
+def test_what_is_not_supported_says_why(run, flags, reason):
+    result = run("--dtype=float32", *flags.split())
+    assert (result.status, result.row()["disposition"]) == (1, "not_supported")
+    assert reason in result.row()["reason"]
+
+
+def test_presets_and_ranges(command):
+    flags = "--preset=Mixtral,gpt-oss-20b", "--tokens=1,4:16:x2", "--top_k=1:2", "--dry_run"
+    result = command(layer, *flags)
+    assert result.status == 0
+    assert result.column("tokens") == [1, 4, 8, 16] * 4
+    assert result.column("intermediate") == [14336] * 8 + [2880] * 8
+    assert result.column("top_k")[::4] == [1, 2, 1, 2]
+
+
+def test_picking_tactics(command):
+    def tactics(*flags):
+        with assume_h100():
+            result = command(layer, "--preset=olmoe", "--tokens=1", "--dry_run", *flags)
+        return [t or r for t, r in zip(*map(result.column, ("tactic", "reason")), strict=True)]
+
+    assert tactics() == ["up #2 16x64x64T/s12/b400, down #2 16x128x64T/s12/b800"]
+    assert len(set(tactics("--up_tactic=all"))) == 35
+    assert len(tactics("--up_tactic=all", "--down_tactic=0")) == 4
+    both, mismatch, missing = tactics("--up_tactic=1,34,35", "--down_tactic=0")
+    assert both == "up #1 16x128x64T/s3/b400, down #0 16x256x64T/s6/b800"
+    assert "differ in form" in mismatch
+    assert "the last is 34" in missing
+
+
+@on(pytest.param("interpreted", marks=pytest.mark.slow), CARD)
+def test_one_projection_with_a_picked_tactic(backend, run, monkeypatch):
+    if jax.default_backend() != "gpu":  # There is no trace to read.
+        timing = timer.Timing(20, {"moe_up": 12, "moe_down": 8})
+        monkeypatch.setattr(timer, "measure", lambda _: timing)
+    result = run("--part=down", "--down_tactic=3", "--breakdown")
+    row, kernels = result.row(), dict(k.split("=") for k in result.row()["kernels"].split("; "))
+    assert (row["disposition"], row["flops"]) == ("passed", 2 * 5 * 2 * 64 * 64)
+    assert row["microseconds"] == pytest.approx(float(kernels["moe_down"]), abs=0.01)
+    assert "down #3 32x64x64T" in row["tactic"]
+    assert "µs  moe_up" in result.text
+
+
+@pytest.mark.slow
+def test_pytorch(run):
+    flags = "--train", "--bias", "--activation=clamped_swiglu", f"--torch_python={torch_python()}"
+    row = run("--baselines=pytorch", *flags).row("pytorch")
+    assert (row["disposition"], row["reason"]) == ("passed", "")
 
 
 @pytest.mark.parametrize(
@@ -136,28 +193,31 @@ def test_a_baseline_that_is_not_installed_is_skipped(run, monkeypatch):
         ("--top_k=5", "--top_k must be between 1 and 4"),
         ("--tokens=1,x", "--tokens takes positive integers"),
         ("--tokens=0", "--tokens takes positive integers"),
+        ("--tokens=8:1", "--tokens takes positive integers"),
+        ("--tokens=1:8:0", "--tokens takes positive integers"),
+        ("--tokens=1:8:x1", "--tokens takes positive integers"),
         ("--tokens=9999999999", "32-bit"),
-        ("--hidden=0", "--hidden must be at least 1"),
-        ("--hidden=64000000000", "GB of memory"),
+        ("--tokens=1:999999999999", "limit is 10,000"),
+        ("--tokens=1:99 --hidden=1:99 --intermediate=1:9999", "limit is 10,000"),
+        ("--hidden=0", "--hidden takes positive integers"),
         ("--baselines=torch", "ragged_dot, tokamax"),
-        ("--backend=hopper --dtype=float32", "backend='hopper' cannot run this"),
         ("--ep=3", "would work: 1, 2, 4"),
         ("--ep=2 --rank=2", "--rank must be between 0 and 1"),
         ("--tp=64", "needs 64 devices"),
         ("--processes=2", "go together"),
+        ("--expert_distribution=1,0,0,0", "1 weights are positive"),
+        ("--selected_experts=0,4", "4 is not an expert"),
+        ("--router --routing=skewed", "the router chooses"),
+        ("--input_file=any.json", "cannot go with --input_file"),
+        ("--output=rows.txt", "must end in .csv or .json"),
+        ("--buffers=x", "--help lists"),
+        ("--tokns=1", "Unknown command line flag"),
         ("64", "Unexpected argument"),
     ],
 )
-def test_bad_flags_give_one_line(run, argument, message):
-    with pytest.raises(SystemExit, match=message):
+def test_bad_flags_name_their_cause(run, argument, message):
+    with pytest.raises(ValueError, match=message):
         run(*argument.split())
-
-
-def test_a_rows_figures():
-    nbytes = OLMOE.active_bytes(OLMOE.make_routes(8192))
-    result = Result(8192, "moe_jax", "passed", "", 1500.0, 3e-3, OLMOE.flops(8192), nbytes)
-    expected = "8192 moe_jax 1,500.0 1,600.0 5,461,333 550 537 73.3% - 3.0e-03 passed"
-    assert result.row(H100).split() == expected.split()
 
 
 def test_a_memory_bound_time_is_not_scaled():
@@ -166,10 +226,25 @@ def test_a_memory_bound_time_is_not_scaled():
     assert H100.microseconds(flops, nbytes) == pytest.approx(30, abs=0.1)
 
 
-@pytest.mark.parametrize("routing", ROUTINGS)
+def test_buffers_rotate_past_three_times_the_cache(monkeypatch):
+    monkeypatch.setattr(method, "cache_bytes", lambda: 50)
+    assert [method.Method().copies(nbytes) for nbytes in (151, 100, 10, 1)] == [1, 2, 15, 64]
+
+
+@pytest.mark.parametrize("routing", BUILT_IN)
 def test_routings_choose_distinct_experts(routing):
-    ids, _ = dataclasses.replace(OLMOE, routing=routing).make_routes(1024)[0]
+    ids, _ = dataclasses.replace(OLMOE, routing=Routing(routing)).make_routes(1024)[0]
     assert all(len(set(token)) == 8 for token in ids.tolist())
     loads = np.bincount(np.ravel(ids), minlength=64)
     low, high = {"balanced": (1, 1), "uniform": (1.05, 1.5), "skewed": (4, 8)}[routing]
     assert low <= loads.max() / loads.mean() <= high
+
+
+def test_weighted_routing_follows_its_weights_and_its_seed():
+    weighted = dataclasses.replace(OLMOE, experts=3, top_k=1, routing=Routing("own", (3, 0, 1)))
+    first, second, *_ = (np.ravel(ids) for ids, _ in weighted.make_routes(4000))
+    assert np.bincount(first) / 4000 == pytest.approx([0.75, 0, 0.25], abs=0.02)
+    assert (first != second).any()
+    for seed in 0, 1:
+        again = np.ravel(dataclasses.replace(weighted, seed=seed).make_routes(4000)[0][0])
+        assert (again == first).all() == (seed == 0)

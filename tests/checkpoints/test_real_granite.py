@@ -1,9 +1,7 @@
 """A real model against transformers: every MoE block on its real activations, and an answer."""
 
 import importlib
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,6 +9,7 @@ import numpy as np
 import pytest
 
 from moe_jax._checkpoints import load_layer
+from tests.support.processes import torch_python
 
 from .tiny import relative_error
 
@@ -29,15 +28,7 @@ def example():
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory, example):
     output = tmp_path_factory.mktemp("granite") / "recorded.npz"
-    python = os.environ.get("MOE_JAX_TORCH_PYTHON", sys.executable)
-    probe = subprocess.run([python, "-c", "import torch, transformers"], capture_output=True)
-    if probe.returncode:
-        pytest.fail(
-            f"{python} cannot import torch and transformers. Install them, or set "
-            f"MOE_JAX_TORCH_PYTHON to an interpreter that has them.\n{probe.stderr.decode()}",
-            pytrace=False,
-        )
-    script = Path(__file__).with_name("record_granite.py")
+    python, script = torch_python(), Path(__file__).with_name("record_granite.py")
     subprocess.run([python, script, REPO_ID, example.SYSTEM_PROMPT, PROMPT, output], check=True)
     with np.load(output) as arrays:
         return dict(arrays)

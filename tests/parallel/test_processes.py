@@ -1,46 +1,28 @@
 """The benchmarks as commands: in one process, and in two that talk over loopback."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
+import json
 
 import pytest
+
+from tests.support import processes
 
 SMALL = "--tokens=24", "--experts=8", "--top_k=2", "--hidden=64"
 
 
 def launch(name, *flags):
-    return subprocess.Popen(
-        [sys.executable, "-m", f"benchmarks.{name}", *SMALL, *flags],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
+    return processes.launch("-m", f"benchmarks.{name}", *SMALL, *flags)
 
 
 def in_two_processes(name, *flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    group = f"--coordinator={address}", "--processes=2"
-    processes = [launch(name, *flags, *group, f"--process_id={i}") for i in range(2)]
-    try:
-        outputs = [process.communicate(timeout=400) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0], outputs
-    return outputs[0][0]
+    group = f"--coordinator={processes.free_address()}", "--processes=2"
+    started = [launch(name, *flags, *group, f"--process_id={i}") for i in range(2)]
+    return processes.outputs_of(started)[0][0]
 
 
-def test_the_dispatch_benchmark_in_two_processes():
-    output = in_two_processes("dispatch", "--ep=4", "--routing=static")
-    rows = {line.split()[1]: line.split() for line in output.splitlines() if "passed" in line}
-    sent = {name: int(row[3].replace(",", "")) for name, row in rows.items()}
+def test_the_dispatch_benchmark_in_two_processes(tmp_path):
+    in_two_processes("dispatch", "--ep=4", "--routing=static", f"--output={tmp_path}/rows.json")
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    sent = {row["implementation"]: row["bytes"] for row in rows if row["disposition"] == "passed"}
     assert 0 < sent.pop("ragged") < sent["ring"] / 1.5
     row_bytes = 64 * 2 * 2 + 2 * 8
     assert sent == {
@@ -59,7 +41,7 @@ def test_training_in_two_processes():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--ep=3", "multiple of the 3 ranks"), ("--dispatch=x", "one of all_to_all")],
+    [("--ep=3", "multiple of the 3 ranks"), ("--dispatch=x", "takes all_to_all")],
 )
 def test_bad_flags_give_one_line(flag, message):
     process = launch("dispatch", flag)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 
-from pallas_kernels import choose_tactic
+from pallas_kernels import Choices, choose_tactic
 from tests.support.targets import H100
 
 _PROBLEMS = itertools.product(
@@ -14,8 +14,8 @@ _PROBLEMS = itertools.product(
 # Bands only reorder the tiles, so one height stands for all.
 TACTICS = list(
     dict.fromkeys(
-        (matrices, dataclasses.replace(choose_tactic(rows, shape, matrices, H100), band_tiles=16))
-        for rows, shape, matrices in _PROBLEMS
+        (m, dataclasses.replace(choose_tactic(Choices(shape, m, H100), rows), band_tiles=16))
+        for rows, shape, m in _PROBLEMS
     )
 )
 # One of each structure.

@@ -7,12 +7,14 @@ import jax
 
 import pallas_kernels as kernels
 from moe_jax._backends import xla
-from moe_jax._backends.hopper.gradients import apply_experts, grouped_matmul
+from moe_jax._backends.hopper.gradients import apply_experts as run
+from moe_jax._backends.hopper.gradients import grouped_matmul
+from moe_jax._backends.hopper.planning import apply_experts, job_of
 from moe_jax._backends.problem import Problem
 from moe_jax._device import current_device
 from moe_jax._rule import RoutingRule
 
-__all__ = ["apply_experts", "grouped_matmul", "obstacle", "route"]
+__all__ = ["apply_experts", "grouped_matmul", "job_of", "obstacle", "route", "run"]
 
 
 def obstacle(problem: Problem) -> str | None:

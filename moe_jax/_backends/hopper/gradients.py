@@ -10,10 +10,11 @@ from moe_jax._activations import Activation
 from moe_jax._backends.hopper import forward, training
 from moe_jax._experts import Experts
 from moe_jax._quant.array import Matrix, expand, is_quantized
+from moe_jax._tuning.plan import Plan
 from pallas_kernels import vary_like
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def apply_experts(
     x: jax.Array,
     ids: jax.Array,
@@ -21,10 +22,11 @@ def apply_experts(
     experts: Experts,
     activation: Activation,
     weight_input: bool,
-    live_share: float,
+    plan: Plan,
+    training_plan: Plan,
 ) -> jax.Array:
     arrays = x, ids, weights, experts
-    return _apply_experts(*vary_like(arrays, arrays), activation, weight_input, live_share)
+    return _apply_experts(*vary_like(arrays, arrays), activation, weight_input, plan, training_plan)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -33,20 +35,25 @@ def grouped_matmul(lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeL
     return _grouped_matmul(*vary_like(arrays, arrays), dtype)
 
 
-def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
-    arrays = arguments[:4]
-    if is_quantized(arrays[3].w_up):
-        return forward.apply_experts(*arguments), (arrays, None)
-    y, saved = training.forward(*arguments[:-1])  # Its tiles have one height, whatever the load.
+def _experts_alone(*arguments: Any) -> jax.Array:
+    return forward.apply_experts(*arguments[:-1])
+
+
+def _experts_forward(*given: Any) -> tuple[jax.Array, Any]:
+    *arrays, activation, weight_input, _, plan = given
+    x, ids, weights, experts = arrays
+    if is_quantized(experts.w_up):
+        return _experts_alone(*given), (arrays, None)
+    y, saved = training.forward(x, ids, weights, experts, activation, weight_input, plan)
     return y, (arrays, saved)
 
 
 def _experts_backward(
-    activation: Activation, weight_input: bool, _: float, kept: Any, dy: jax.Array
+    activation: Activation, weight_input: bool, _: Plan, plan: Plan, kept: Any, dy: jax.Array
 ) -> Any:
     (x, ids, weights, experts), saved = kept
     plain = _expanded(experts, dy)
-    arguments = x, ids, weights, plain, activation, weight_input
+    arguments = x, ids, weights, plain, activation, weight_input, plan
     saved = training.forward(*arguments)[1] if saved is None else saved
     dx, d_weights, d_experts = training.backward(*arguments, saved, dy)
     return dx, None, d_weights, _unless_frozen(experts, d_experts)
@@ -83,7 +90,7 @@ def _unless_frozen(tree: Any, gradients: Any) -> Any:
     )
 
 
-_apply_experts = jax.custom_vjp(forward.apply_experts, nondiff_argnums=(4, 5, 6))
+_apply_experts = jax.custom_vjp(_experts_alone, nondiff_argnums=(4, 5, 6, 7))
 _apply_experts.defvjp(_experts_forward, _experts_backward)
-_grouped_matmul = jax.custom_vjp(forward.grouped_matmul, nondiff_argnums=(3,))
+_grouped_matmul = jax.custom_vjp(lambda *a: forward.grouped_matmul(*a), nondiff_argnums=(3,))
 _grouped_matmul.defvjp(_matmul_forward, _matmul_backward)

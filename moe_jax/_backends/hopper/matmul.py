@@ -1,6 +1,5 @@
 """Grouped matmuls on the kernels, with weights in any format."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,32 +71,24 @@ def rows_for(
     return kernels.Rows(x) if rule is None else kernels.quantize_rows(x, rule, only)
 
 
-@dataclasses.dataclass(frozen=True)
-class Matmuls:
-    """Multiplies about `count` rows, which are cut into the tiles of `table`."""
-
-    count: int
-    table: kernels.TileTable
-
-    def __call__(
-        self,
-        rows: kernels.Rows,
-        projections: Sequence[tuple[Matrix, jax.Array | None]],
-        row_scales: jax.Array | None = None,
-        gather: jax.Array | None = None,
-        group_starts: jax.Array | None = None,
-        **options: Any,
-    ) -> kernels.Rows:
-        """The arrays are as in `kernels.Operands`, and `options` as in `kernels.tiled_matmul`."""
-        matrices, biases = zip(*projections, strict=True)
-        weights = tuple(map(as_operand, matrices))
-        operands = kernels.Operands(
-            rows.values, weights, self.table, biases, row_scales, gather, group_starts, rows.scales
-        )
-        tactic = tactic_for(self.count, matrices)
-        return kernels.tiled_matmul(operands, tactic=tactic, gpu=current_gpu(), **options)
+def matmul(
+    table: kernels.TileTable,
+    tactic: kernels.Tactic,
+    rows: kernels.Rows,
+    projections: Sequence[tuple[Matrix, jax.Array | None]],
+    row_scales: jax.Array | None = None,
+    gather: jax.Array | None = None,
+    group_starts: jax.Array | None = None,
+    **options: Any,
+) -> kernels.Rows:
+    """The arrays are as in `kernels.Operands`, and `options` as in `kernels.tiled_matmul`."""
+    matrices, biases = zip(*projections, strict=True)
+    weights = tuple(map(as_operand, matrices))
+    operands = kernels.Operands(
+        rows.values, weights, table, biases, row_scales, gather, group_starts, rows.scales
+    )
+    return kernels.tiled_matmul(operands, tactic=tactic, gpu=current_gpu(), **options)
 
 
-def tactic_for(count: int, matrices: Sequence[Matrix]) -> kernels.Tactic:
-    first = matrices[0]
-    return kernels.choose_tactic(count, first.shape, len(matrices), current_gpu(), coding_of(first))
+def choices_for(w: Matrix) -> kernels.Choices:
+    return kernels.Choices(w.shape, 1, current_gpu(), coding_of(w))

@@ -15,6 +15,7 @@ import pallas_kernels as kernels
 from moe_jax._activations import Activation
 from moe_jax._backends.hopper.matmul import current_gpu, per_row
 from moe_jax._experts import Experts, up_projections
+from moe_jax._tuning.plan import Plan
 
 
 class Saved(NamedTuple):
@@ -24,12 +25,12 @@ class Saved(NamedTuple):
     preactivations: tuple[jax.Array, ...]
 
 
-def _options(rows: int, shape: tuple[int, ...], matrices: int = 1) -> dict[str, Any]:
-    gpu = current_gpu()
-    return {
-        "tactic": kernels.choose_tactic(rows, shape, matrices, gpu, is_training=True),
-        "gpu": gpu,
-    }
+def choices_for(shape: tuple[int, ...]) -> kernels.Choices:
+    return kernels.Choices(shape, 1, current_gpu(), is_training=True)
+
+
+def _options(tactic: kernels.Tactic | None) -> dict[str, Any]:
+    return {"tactic": tactic, "gpu": current_gpu()}
 
 
 def forward(
@@ -39,11 +40,11 @@ def forward(
     experts: Experts,
     activation: Activation,
     weight_input: bool,
+    plan: Plan,
 ) -> tuple[jax.Array, Saved]:
     matrices, biases = zip(*up_projections(experts), strict=True)
-    up = _options(ids.size, experts.w_up.shape, len(matrices))
     routing = kernels.sort_by_expert(
-        ids, experts=experts.num_experts, tile_rows=up["tactic"].tile_rows, gpu=up["gpu"]
+        ids, experts=experts.num_experts, tile_rows=plan.form.tile_rows, gpu=current_gpu()
     )
     # Saved rows mean nothing without their order, and a repeated router could flip a near tie.
     for name in "moe_routing", "moe_preactivations":
@@ -51,12 +52,10 @@ def forward(
     scales = per_row(weights, routing) if weight_input else None
     operands = kernels.Operands(x, matrices, routing.table, biases, scales, routing.token_of_row)
     hidden, arguments = kernels.matmul_and_save(
-        operands, activation=activation.function, to_save=activation.to_save, **up
+        operands, activation=activation.function, to_save=activation.to_save, **_options(plan.up)
     )
     operands = kernels.Operands(hidden, (experts.w_down,), routing.table, (experts.b_down,))
-    rows = kernels.tiled_matmul(
-        operands, name="moe_down", **_options(ids.size, experts.w_down.shape)
-    )
+    rows = kernels.tiled_matmul(operands, name="moe_down", **_options(plan.down))
     y = kernels.combine(rows.values, routing.row_of_pair, None if weight_input else weights)
     return y, Saved(routing, tuple(checkpoint_name(a, "moe_preactivations") for a in arguments))
 
@@ -68,6 +67,7 @@ def backward(
     experts: Experts,
     activation: Activation,
     weight_input: bool,
+    plan: Plan,
     saved: Saved,
     dy: jax.Array,
 ) -> tuple[jax.Array, jax.Array | None, Experts]:
@@ -85,17 +85,17 @@ def backward(
         saved=saved.preactivations,
     )
     inner = kernels.activation_gradient(
-        operands, activation=activation.function, **_options(ids.size, experts.w_up.shape)
+        operands, activation=activation.function, **_options(plan.activation_gradient)
     )
 
     matrices = [kernels.Transposed(w) for w, _ in up_projections(experts)]
     (first, matrix), *plus = zip(inner.of_arguments, matrices, strict=True)
     operands = kernels.Operands(first, (matrix,), table, plus=tuple(plus))
-    options = _options(ids.size, experts.w_down.shape)
+    options = _options(plan.input_gradient)
     dx_rows = kernels.tiled_matmul(operands, name="moe_input_gradient", **options).values
     dx = kernels.combine(dx_rows, row_of_pair, input_weights)
 
-    options = _options(count * experts.hidden_size, experts.w_up.shape) | {"experts": count}
+    options = _options(plan.weight_gradient) | {"experts": count}
     gradients = {
         "w_down": kernels.weight_gradient(
             dy, token_of_row, inner.scaled_activation, table, transpose=True, **options
@@ -126,16 +126,27 @@ def grouped_matmul_backward(
     lhs: jax.Array, rhs: jax.Array, starts: jax.Array, d_out: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     groups, depth, columns = rhs.shape
-    options = _options(len(lhs), (groups, columns, depth))
-    tile_rows = options["tactic"].tile_rows
-    table = kernels.table_from_sizes(jnp.diff(starts), len(lhs), tile_rows)
-    operands = kernels.Operands(d_out, (kernels.Transposed(rhs),), table, group_starts=starts)
-    d_lhs = kernels.tiled_matmul(operands, name="moe_input_gradient", **options).values
+    tactic = kernels.choose_tactic(choices_for((groups, columns, depth)), len(lhs))
+    table = kernels.table_from_sizes(jnp.diff(starts), len(lhs), tactic.tile_rows)
+    d_lhs = transposed_matmul(d_out, rhs, starts, table, tactic)
 
     # TMA reads whole tiles, so one side must be padded.
-    members = kernels.members_of_tiles(table, starts, tile_rows).ravel()
-    options = _options(groups * depth, rhs.shape) | {"experts": groups}
+    members = kernels.members_of_tiles(table, starts, tactic.tile_rows).ravel()
+    tactic = kernels.choose_tactic(choices_for(rhs.shape), groups * depth)
+    options = _options(tactic) | {"experts": groups}
     return d_lhs, kernels.weight_gradient(lhs, members, _take(d_out, members), table, **options)
+
+
+def transposed_matmul(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    starts: jax.Array,
+    table: kernels.TileTable,
+    tactic: kernels.Tactic,
+) -> jax.Array:
+    """`grouped_matmul` for an `rhs` of [G, N, K]."""
+    operands = kernels.Operands(lhs, (kernels.Transposed(rhs),), table, group_starts=starts)
+    return kernels.tiled_matmul(operands, name="moe_input_gradient", **_options(tactic)).values
 
 
 def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:

@@ -1,0 +1,62 @@
+"""A series' times, roofline and ratios, side by side. Needs matplotlib."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.series import OURS, Series
+
+
+def draw(series: Series, path: Path) -> None:
+    panels = [_times]
+    if series.figures(OURS, "limit_gb_per_s"):
+        panels.append(_roofline)
+    if series.ratios:
+        panels.append(_ratios)
+    figure = Figure(figsize=(4.5 * len(panels), 4.2), layout="constrained")
+    # A user's label may hold dollar signs.
+    figure.suptitle(textwrap.fill(series.title, 55 * len(panels)), fontsize=10, parse_math=False)
+    for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
+        panel(series, axes)
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize=8)
+    with matplotlib.rc_context({"svg.hashsalt": ""}):  # So that equal results give equal files.
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _line(axes: Any, series: Series, name: str, xs: Any, ys: Any) -> None:
+    color = f"C{list(series.rows).index(name)}"
+    axes.plot(list(xs), list(ys), marker="o", markersize=4, label=name, color=color)
+
+
+def _times(series: Series, axes: Any) -> None:
+    for name in series.rows:
+        if times := series.figures(name):
+            _line(axes, series, name, times, times.values())
+    if limits := series.figures(OURS, "limit_microseconds"):
+        axes.plot(list(limits), list(limits.values()), "k--_", linewidth=1, label="limit")
+    axes.set(xscale="log", yscale="log", xlabel=series.axis, ylabel="µs")
+
+
+def _roofline(series: Series, axes: Any) -> None:
+    for name in OURS, *series.ratios:
+        flops, nbytes, rates = (series.figures(name, n) for n in ("flops", "bytes", "tflops_per_s"))
+        sizes = [size for size in rates if size in flops and size in nbytes]
+        _line(axes, series, name, (flops[s] / nbytes[s] for s in sizes), (rates[s] for s in sizes))
+    peak = max(series.figures(OURS, "limit_tflops_per_s").values(), default=1)
+    slope = max(series.figures(OURS, "limit_gb_per_s").values()) / 1e3
+    seen = [peak / slope, *(x for line in axes.lines for x in line.get_xdata())]
+    xs = np.array([min(seen) / 2, peak / slope, max(seen) * 2])
+    axes.plot(xs, np.minimum(xs * slope, peak), "k--", linewidth=1, label="limit")
+    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte", ylabel="TFLOP/s")
+
+
+def _ratios(series: Series, axes: Any) -> None:
+    for name, ratios in series.ratios.items():
+        _line(axes, series, name, ratios, ratios.values())
+    axes.axhline(1, color="k", linestyle="--", linewidth=1)
+    axes.set(xscale="log", yscale="log", xlabel=series.axis, ylabel=f"time ÷ {OURS}'s")

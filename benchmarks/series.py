@@ -1,0 +1,75 @@
+"""Rows of result files that differ only in their size and implementation."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from benchmarks import files
+from benchmarks.command import UsageError
+from benchmarks.files import Record
+
+OURS = "moe_jax"
+# Settings that a title leaves out when they have these values.
+_USUAL = {
+    **dict.fromkeys(["bias", "router", "seed"], "0"),
+    **dict.fromkeys(["ep", "tp", "final_scale"], "1"),
+    "dispatch": "auto",
+    "part": "layer",
+    "alpha": "1.0",
+    "beta": "0.0",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    title: str
+    axis: str  # The name of the size.
+    rows: dict[str, dict[int, Record]]  # By implementation, then size.
+
+    @property
+    def sizes(self) -> list[int]:
+        return sorted({size for by_size in self.rows.values() for size in by_size})
+
+    def figures(self, implementation: str, name: str = "microseconds") -> dict[int, float]:
+        """By size, of the rows that passed."""
+        rows = sorted(self.rows.get(implementation, {}).items())
+        return {size: row[name] for size, row in rows if _passed(row) and row[name]}
+
+    @property
+    def ratios(self) -> dict[str, dict[int, float]]:
+        """Each peer's time over moe-jax's."""
+        ours = self.figures(OURS)
+        ratios = {
+            peer: {
+                size: time / ours[size] for size, time in self.figures(peer).items() if size in ours
+            }
+            for peer in self.rows
+            if peer not in (OURS, "router alone")
+        }
+        return {peer: by_size for peer, by_size in ratios.items() if by_size}
+
+
+def group(records: Iterable[Record]) -> list[Series]:
+    """Of several rows for one point, as in a sweep of tactics, the fastest that passed stands."""
+    found: dict[str, Series] = {}
+    for record in records:
+        axis = "m" if record["command"] == "gemm" else "tokens"
+        if not record.get(axis, "").isdecimal():
+            raise UsageError(f"A {record['command']} row has {record.get(axis)!r} for {axis}.")
+        settings = [
+            f"{name} {value}"
+            for name, value in record.items()
+            if name not in (*files.COLUMNS, axis) and value not in ("", _USUAL.get(name))
+        ]
+        title = f"{record['command']} on {record['device']}: {', '.join(settings)}"
+        series = found.setdefault(title, Series(title, axis, {}))
+        by_size, size = series.rows.setdefault(record["implementation"], {}), int(record[axis])
+        by_size[size] = min(by_size.get(size, record), record, key=_rank)
+    return list(found.values())
+
+
+def _passed(record: Record) -> bool:
+    return record["disposition"] == "passed"
+
+
+def _rank(record: Record) -> tuple[bool, float]:
+    return not _passed(record), record["microseconds"] or 0

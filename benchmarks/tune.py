@@ -1,0 +1,98 @@
+"""Finds the fastest tactics for some layers on this GPU, and stores them for moe-jax to use.
+
+  python -m benchmarks.tune --preset=olmoe --dtype=bf16,fp8_block
+
+Run it again to go on where it stopped. Exits with status 1 if a layer could not be tuned.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from benchmarks import command, devices, output, shapes, sweep
+from benchmarks.command import Flags, UsageError
+from benchmarks.entry import Entry
+from benchmarks.result import Result
+from benchmarks.routings import Routing
+from moe_jax import tuning
+from moe_jax._backends import hopper
+from moe_jax._functions import experts_problem
+from moe_jax._measure.trial import first_line
+from moe_jax._tuning.table import merge
+from moe_jax._tuning.tuner import DEFAULT_TOKENS
+
+
+def _define_flags(values: Flags) -> None:
+    own: Any = {"flag_values": values}
+    flags.DEFINE_string("tokens", None, "Default: 1 to 15, and powers of two up to 8192.", **own)
+    flags.DEFINE_string("table", None, "The file to add to. Default: the one in use.", **own)
+    flags.DEFINE_float("budget", 300.0, "Seconds for each layer.", lower_bound=0, **own)
+
+
+def _entries(options: Flags) -> list[Entry]:
+    tokens = DEFAULT_TOKENS if options.tokens is None else sweep.integers("tokens", options.tokens)
+    entries, points = [], shapes.points(options, {})
+    sweep.require_size(len(points) * len(tokens))
+    for point in points:
+        workload = shapes.workload_at(point, Routing("uniform"), is_training=options.train)
+        name, ep, tp = point["preset"] or "", point["ep"], point["tp"]
+        entries.append(entry := Entry(workload, tuple(tokens), name, ep=ep, tp=tp, rank=0))
+        entry.check()
+        if reason := hopper.obstacle(experts_problem(workload.dtype, entry.share.abstract_experts)):
+            raise UsageError(f"There is nothing to tune: {reason}.")
+    return entries
+
+
+def _add(table: output.Output, entry: Entry, outcome: tuning.Outcome) -> None:
+    problem, before = entry.problem(outcome.tokens), outcome.heuristic_microseconds
+    table.advance()
+    if math.isinf(before):
+        table.add(problem, Result("heuristic", "failed", "it was wrong, or could not run"))
+    else:
+        table.add(problem, Result("heuristic", "passed", "", "hopper", "", before))
+    reason = f"{outcome.tried} tried, {outcome.rejected} rejected"
+    row = Result("tuned", "passed", reason, "hopper", outcome.tactics, outcome.microseconds)
+    table.add(problem, row)
+
+
+def _notice(text: str) -> None:
+    """Outcomes have their rows, so this prints only what else happened."""
+    if "µs" not in text:
+        devices.say(text)
+
+
+def main(argv: Sequence[str]) -> int:
+    definers = shapes.define_flags, _define_flags, output.define_flags
+    options, _ = command.parse(argv, __doc__, *definers)
+    entries = _entries(options)
+    path = tuning.default_path() if options.table is None else Path(options.table).expanduser()
+    merge(path)  # A file that cannot be added to is refused now.
+    steps = sum(len(entry.tokens) for entry in entries)
+    table = output.Output("tune", options, steps, ["tokens"], ["µs"])
+    devices.say(f"table:    {path}")
+    for entry in entries:
+        share = entry.share
+        table.heading(*entry.heading())
+        try:
+            tuning.tune(
+                share.make_experts(),
+                share.top_k,
+                activation=share.activation,
+                tokens=entry.tokens,
+                train=share.is_training,
+                table=path,
+                budget_seconds=options.budget,
+                progress=_notice,
+                on_outcome=functools.partial(_add, table, entry),
+            )
+        except Exception as error:  # One layer's failure must not cost the others.
+            table.add(entry.problem(0), Result("tuned", "failed", first_line(error)))
+    return table.exit_status(may_be_empty=True)
+
+
+if __name__ == "__main__":
+    command.run(main)

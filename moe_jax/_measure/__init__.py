@@ -1,0 +1,1 @@
+"""Timing and checking, for the tuner and the benchmarks."""

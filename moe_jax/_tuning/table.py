@@ -1,0 +1,134 @@
+"""The file that tuned plans are kept in. docs/tuning.md gives its format."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from moe_jax._tuning.plan import Job, Plan
+from moe_jax._warnings import warn_once
+from pallas_kernels import Tactic
+
+VERSION = 1
+MAX_BYTES = 2**26
+_JOB_FIELDS = (
+    *("device", "weights", "experts", "top_k"),
+    *("hidden", "intermediate", "up_matrices", "is_training"),
+)
+
+type Entry = dict[str, Any]
+
+
+class TableError(ValueError):
+    """A table, or one of its entries, cannot be used."""
+
+
+class CorruptTableError(TableError):
+    """No release could read it."""
+
+
+def _key_of(job: Job, tokens: int) -> dict[str, Any]:
+    return {name: getattr(job, name) for name in _JOB_FIELDS} | {"tokens": tokens}
+
+
+def _as_text(key: Any) -> str:
+    return json.dumps(key, sort_keys=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Entries stay as they were read until they are asked for, so a bad one harms no other."""
+
+    entries: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Table":
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise CorruptTableError(f"it is not valid JSON ({error})") from error
+        fields = document if isinstance(document, dict) else {}
+        version, entries = fields.get("moe_jax_tuning_version"), fields.get("entries")
+        if isinstance(version, int) and version > VERSION:
+            raise TableError(f"its version is {version}, and this moe-jax reads up to {VERSION}")
+        if version != VERSION or not isinstance(entries, list):
+            raise TableError("it is JSON, but not a tuning table")
+        keys = (entry.get("key", entry) if isinstance(entry, dict) else entry for entry in entries)
+        return cls(dict(zip(map(_as_text, keys), entries, strict=True)))
+
+    @classmethod
+    def read(cls, path: Path) -> "Table":
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise TableError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        return cls.parse(data)
+
+    def encode(self) -> bytes:
+        """With an entry to a line, for diffs and for salvage by hand."""
+        lines = ",\n".join(map(json.dumps, self.entries.values()))
+        return f'{{"moe_jax_tuning_version": {VERSION}, "entries": [\n{lines}\n]}}\n'.encode()
+
+    def find(self, job: Job, tokens: int) -> Plan | None:
+        """None if the heuristic won. Raises `KeyError` if there is no entry."""
+        entry = self.entries[_as_text(_key_of(job, tokens))]
+        try:
+            if (tactics := entry["tactics"]) is None:
+                return None
+            plan = Plan(**{name: Tactic(**fields) for name, fields in tactics.items()})
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise TableError("an entry is damaged") from error
+        values = (value for fields in tactics.values() for value in fields.values())
+        if not (all(isinstance(value, int) for value in values) and job.allows(plan)):
+            raise TableError("an entry has a tactic that these kernels do not list")
+        return plan
+
+    def has(self, job: Job, tokens: int) -> bool:
+        try:
+            self.find(job, tokens)
+        except (KeyError, TableError):
+            return False
+        return True
+
+
+def entry_for(job: Job, tokens: int, plan: Plan | None, **notes: Any) -> Entry:
+    tactics = plan and {name: dataclasses.asdict(t) for name, t in plan.tactics.items()}
+    return {"key": _key_of(job, tokens), "tactics": tactics, **notes}
+
+
+def merge(path: Path, *entries: Entry) -> Table:
+    """Adds to the file, which it creates if need be, and returns all that is in it."""
+    import fcntl  # Windows lacks it, but has no CUDA build of JAX to tune.
+
+    path = path.resolve()  # Or renaming would replace a link, rather than its target.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Each `open` has a lock of its own, so threads wait too. It is released if the process dies.
+    with open(f"{path}.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        added = {_as_text(entry["key"]): entry for entry in entries}
+        table = Table({**_read_for_writing(path).entries, **added})
+        draft = Path(f"{path}.draft")
+        with draft.open("wb") as file:
+            file.write(table.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    return table
+
+
+def _read_for_writing(path: Path) -> Table:
+    try:
+        return Table.read(path)
+    except FileNotFoundError:
+        return Table()
+    except CorruptTableError as error:
+        handle, backup = tempfile.mkstemp(".corrupt", f"{path.name}.", path.parent)
+        os.close(handle)
+        path.replace(backup)
+        warn_once(f"moe_jax moved the tuning table {path} to {backup}: {error}.")
+        return Table()
+    except TableError as error:
+        raise TableError(f"Cannot add to {path}: {error}. Name another file.") from error

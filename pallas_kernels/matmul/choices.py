@@ -1,0 +1,83 @@
+"""The tactics that a matmul can run with. They do not depend on how many rows it has."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from pallas_kernels.common import Gpu
+from pallas_kernels.matmul.tactic import CHUNK, MIN_STAGES, Form, Tactic
+from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding
+
+# The decode form's tile heights. Taller ones leave too little shared memory for stages.
+_DECODE_ROWS = 16, 32, 48, 64, 96, 128, 160
+_LARGE_ROWS = 128
+_WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
+# Blocks that run side by side share rows through L2 even when a whole band is too large for it.
+_MIN_BAND_TILES = 24
+_SHORT_BANDS = 1, 8  # With one tile to a band, tiles run along the columns first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """For `matrices` weight arrays of `shape` [E, K, N], which all multiply the same rows."""
+
+    shape: tuple[int, ...]
+    matrices: int
+    gpu: Gpu
+    coding: Coding = DENSE
+    is_training: bool = False
+
+    @property
+    def forms(self) -> list[Form]:
+        """From the one for the fewest rows per expert to the one for the most."""
+        decode, large = [Form(rows, True) for rows in _DECODE_ROWS], Form(_LARGE_ROWS, False)
+        if self.is_training:
+            return [large]
+        if self.coding.kind == "fp8":
+            return [Form(CHUNK, False), large]
+        # Each decoded weight should serve as many rows as the registers allow.
+        return decode if self.coding.is_packed else [*decode, large]
+
+    @property
+    def widths(self) -> list[int]:
+        """The values of `tile_columns`, widest first."""
+        if self.coding.is_packed:
+            narrowest = 2 * CHUNK  # Decoding takes two consumers to keep up with memory.
+        else:  # The fp8 epilogue needs whole blocks to find their scales.
+            narrowest = FP8_BLOCK if self.coding.group else CHUNK
+        wider = (width for width in (4 * CHUNK, 2 * CHUNK) if narrowest < width < 2 * self.shape[2])
+        return [*(width for width in wider if width * self.matrices <= _WIDEST), narrowest]
+
+    def tactic(self, form: Form, width: int) -> Tactic:
+        """With the other fields as they are usually best."""
+        consumers = min(2, (width if form.swap else form.tile_rows) // CHUNK)
+        row_tile_bytes = form.tile_rows * self.shape[1] * self.coding.row_item_bytes
+        band_tiles = max(_MIN_BAND_TILES, self.gpu.l2_bytes // 2 // row_tile_bytes)
+        depth = self._depth(form.tile_rows)
+        return self._filled(
+            Tactic(form.tile_rows, width, MIN_STAGES, consumers, form.swap, band_tiles, depth)
+        )
+
+    def variants(self, form: Form, width: int) -> Iterator[Tactic]:
+        """`tactic(form, width)`, and then that with one of its other fields changed."""
+        yield (usual := self.tactic(form, width))
+        if usual.stages > MIN_STAGES:
+            yield dataclasses.replace(usual, stages=max(MIN_STAGES, usual.stages // 2))
+        if self.coding.is_packed and usual.depth > CHUNK:
+            yield self._filled(dataclasses.replace(usual, depth=usual.depth // 2))
+        if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
+            yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _SHORT_BANDS)
+
+    @property
+    def tactics(self) -> list[Tactic]:
+        return [t for form in self.forms for w in self.widths for t in self.variants(form, w)]
+
+    def _depth(self, tile_rows: int) -> int:
+        """Deep steps wait on barriers less often, but shared memory must still hold a few."""
+        if not self.coding.is_packed:
+            return FP8_BLOCK if self.coding.kind == "fp8" else CHUNK
+        is_lightest = (tile_rows, self.coding.bits) == (16, 4)
+        deepest = min(256 if is_lightest else 128 if tile_rows <= 96 else CHUNK, self.shape[1])
+        return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)
+
+    def _filled(self, tactic: Tactic) -> Tactic:
+        return tactic.with_most_stages(self.matrices, self.gpu.smem_bytes, self.coding)

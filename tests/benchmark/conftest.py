@@ -1,0 +1,38 @@
+import itertools
+import json
+from typing import NamedTuple
+
+import pytest
+
+from benchmarks import limits
+from moe_jax._measure import trial
+
+H100 = limits.Limits(750e12, 3.35e12, dense_flops=800e12, is_measured=False)
+
+
+class Run(NamedTuple):
+    status: int
+    text: str
+    rows: list[dict]
+
+    def row(self, implementation="moe_jax"):
+        (row,) = [row for row in self.rows if row["implementation"] == implementation]
+        return row
+
+    def column(self, name, implementation="moe_jax"):
+        return [row[name] for row in self.rows if row["implementation"] == implementation]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs a command's `main` with an H100's limits, and with two calls to a program for speed."""
+    monkeypatch.setattr(limits, "_of_one_device", lambda *_: H100)
+    monkeypatch.setattr(trial, "CALLS", 2)
+    paths = (tmp_path / f"rows-{index}.json" for index in itertools.count())
+
+    def run(module, *arguments):
+        path = next(paths)
+        status = module.main([f"--output={path}", *arguments])
+        return Run(status, capsys.readouterr().out, json.loads(path.read_text()))
+
+    return run

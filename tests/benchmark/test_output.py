@@ -1,0 +1,122 @@
+"""What all commands share: their rows, files and errors; and the report made from the files."""
+
+import csv
+import sys
+from xml.etree import ElementTree
+
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import command, dispatch, files, gemm, info, layer, limits, output, report, tune
+from benchmarks.result import Result
+from tests.benchmark.conftest import H100
+
+FLOPS, NBYTES = 2 * 8192 * 8 * 3 * 2048 * 1024, 64 * 3 * 2048 * 1024 * 2
+OURS = Result("moe_jax", "passed", microseconds=1500.0, error=3e-3, flops=FLOPS, nbytes=NBYTES)
+# As version 1 stores it. Every later release must read this.
+STORED = """\ufeffresults_version,command,label,tokens,dtype,implementation,backend,tactic,\
+disposition,reason,microseconds,scaled_microseconds,limit_microseconds,flops,bytes,tflops_per_s,\
+gb_per_s,limit_tflops_per_s,limit_gb_per_s,peak_bytes,error,kernels,device,versions\r
+1,layer,'=a|b,32,bfloat16,moe_jax,hopper,,passed,,200,200,150,1e9,5e8,5,2500,750,3350,,0.003,,GPU,v\r
+1,layer,'=a|b,32,bfloat16,moe_jax,hopper,,incorrect,,10,10,150,1e9,5e8,5,2500,750,3350,,1,,GPU,v\r
+1,layer,'=a|b,32,bfloat16,tokamax,,,passed,,300,300,150,1e9,5e8,3.3,1667,750,3350,,0.004,,GPU,v\r
+1,layer,'=a|b,64,bfloat16,tokamax,,,not_run,no memory,,,,,,,,750,3350,,,,GPU,v\r
+"""
+
+
+def start(*flags):
+    options, _ = command.parse(flags, None, output.define_flags)
+    table = output.Output("layer", options, 2, ["tokens"], layer._FIGURES)
+    table.heading(limits=H100)
+    table.advance()
+    return table
+
+
+def test_a_rows_figures(capsys):
+    start().add({"tokens": 8192}, OURS)
+    expected = "1/2 8192 moe_jax 1,500.0 1,600.0 5,461,333 550 537 73.3% - 3.0e-03 passed"
+    assert capsys.readouterr().out.splitlines()[-1].split() == expected.split()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "JSON"])
+@pytest.mark.parametrize("label", ["=1+2", "007", "'quoted", 'µ, "a"\nb'])
+def test_the_file_is_whole_after_each_row(tmp_path, suffix, label):
+    path = tmp_path / "new" / f"rows.{suffix}"
+    table = start(f"--output={path}", f"--label={label}")
+    for count, result in enumerate([OURS, Result("peer", "incorrect", error=float("nan"))]):
+        assert len(files.read(path)) == count
+        table.add({"tokens": 8192}, result)
+    first, second = files.read(path)
+    assert (first["label"], first["scaled_microseconds"], second["error"]) == (label, 1600, None)
+    assert "JAX" in first["versions"]
+    if suffix == "csv":
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            cell = next(csv.DictReader(file))["label"]
+        assert cell[0] == "'" or cell[0].isalpha()
+
+
+def test_an_existing_file_is_kept_unless_asked(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("mine")
+    with pytest.raises(ValueError, match="--overwrite"):
+        start(f"--output={path}")
+    assert path.read_text() == "mine"
+    start(f"--output={path}", "--overwrite")
+    assert files.read(path) == []
+
+
+def test_the_report(tmp_path, capsys):
+    (tmp_path / "rows.csv").write_bytes(STORED.replace("a|b", "a|$b^$").encode())
+    report.main([str(tmp_path / "rows.csv"), f"--folder={tmp_path}", "--format=svg"])
+    assert capsys.readouterr().out.splitlines()[:6] == [
+        r"## layer on GPU: label =a\|\$b^\$, dtype bfloat16",
+        "",
+        "| tokens | moe_jax, µs | tokamax, µs | limit, µs | of limit |",
+        "|--:|--:|--:|--:|--:|",
+        "| 32 | 200.0 | 300.0 (1.50×) | 150.0 | 75% |",
+        "| 64 |  | not_run |  |  |",
+    ]
+    assert "(report-1.svg)" in (tmp_path / "report.md").read_text(encoding="utf-8")
+    parts = {each.get("id") for each in ElementTree.parse(tmp_path / "report-1.svg").iter()}
+    assert {"axes_1", "axes_2", "axes_3"} <= parts
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (STORED.replace(",", ";").encode(), "with commas"),
+        (STORED.encode("utf-16"), "not CSV in UTF-8"),
+        (STORED.replace("\n1,", "\n2,").encode(), "has version 2"),
+        (STORED.replace(",200,200", ",fast,200").encode(), "'fast' for microseconds"),
+        (STORED[:-20].encode(), "Row 4 .* has no"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_result_file_names_its_cause(tmp_path, data, message):
+    (tmp_path / "rows.csv").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        report.main([str(tmp_path / "rows.csv")])
+
+
+@pytest.mark.parametrize("module", [layer, gemm, dispatch, tune, report, info])
+def test_every_command_has_help_and_gives_one_line_for_a_bad_flag(module, monkeypatch, capsys):
+    for flag in "--help", "--no_such_flag":
+        monkeypatch.setattr(sys, "argv", ["command", flag])
+        with pytest.raises(SystemExit) as ending:
+            command.run(module.main)
+    assert f"python -m {module.__name__}" in capsys.readouterr().out
+    assert ending.value.code.splitlines() == [
+        "Unknown command line flag 'no_such_flag'. --help lists the flags."
+    ]
+
+
+def test_info(capsys):
+    assert info.main([]) == 0
+    facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
+    assert facts["back end for float32"].split()[0] == "xla;"
+
+
+@pytest.mark.slow
+def test_limits_are_found_on_this_device():
+    found = limits.find_limits(jnp.dtype("float32"), None)
+    assert found.is_measured
+    assert found.flops == found.dense_flops > 0

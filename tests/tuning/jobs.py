@@ -1,0 +1,19 @@
+"""A job on an H100, and plans for it that the heuristic would not choose."""
+
+import dataclasses
+
+from moe_jax._tuning.plan import Job
+from moe_jax._tuning.table import entry_for
+from pallas_kernels import DENSE
+from tests.support.targets import H100
+
+JOB = Job("NVIDIA H100 80GB HBM3", "bfloat16", 64, 8, 2048, 1024, 2, False, H100, DENSE)
+
+
+def plan_with(form_index, job=JOB):
+    plan = job.heuristic(1, job.matmuls["up"].forms[form_index])
+    return plan.replace({"up": dataclasses.replace(plan.up, stages=max(3, plan.up.stages // 2))})
+
+
+def entry(tokens, form_index=2, job=JOB):
+    return entry_for(job, tokens, plan_with(form_index, job))

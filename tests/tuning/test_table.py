@@ -1,0 +1,191 @@
+import dataclasses
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import moe_jax
+import pallas_kernels
+from moe_jax import tuning
+from moe_jax._tuning.lookup import plan_for
+from moe_jax._tuning.table import Table, TableError, entry_for, merge
+from tests.support.compiler import spec
+from tests.support.processes import free_address, launch, outputs_of
+from tests.support.targets import assume_h100
+from tests.tuning.jobs import JOB, entry, plan_with
+
+PREAMBLE = """
+import os, pathlib, sys
+from moe_jax._tuning.table import merge
+from tests.tuning.jobs import *
+path = pathlib.Path(sys.argv[1])
+"""
+# As version 1 stores it. Every later release must read this.
+STORED = """{"moe_jax_tuning_version": 1, "entries": [
+{"key": {"device": "NVIDIA H100 80GB HBM3", "weights": "bfloat16", "experts": 64, "top_k": 8,
+ "hidden": 2048, "intermediate": 1024, "up_matrices": 2, "is_training": false, "tokens": 32},
+ "tactics": {
+  "up": {"tile_rows": 128, "tile_columns": 128, "stages": 4, "consumers": 2, "swap": false,
+   "band_tiles": 8, "depth": 64},
+  "down": {"tile_rows": 128, "tile_columns": 256, "stages": 4, "consumers": 2, "swap": false,
+   "band_tiles": 1, "depth": 64}}}
+]}"""
+
+
+def at(tokens, job=JOB):
+    return plan_for(job, tokens * job.top_k)
+
+
+def is_heuristic(tokens, job=JOB):
+    return at(tokens, job) == job.heuristic(tokens * job.top_k)
+
+
+def write(path, text, encoding="utf-8"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_stored_table_opens(path, encoding):
+    write(path, STORED.replace("\n", "\r\n"), encoding)
+    assert str(at(32)) == "up 128x128x64/s4/b8, down 128x256x64/s4/b1"
+
+
+def test_the_exact_count_then_the_next_bucket_then_the_heuristic(path, caplog):
+    merge(
+        path, entry(100, 1), entry(128, 2), entry(16, 3), entry(8192, 4), entry_for(JOB, 99, None)
+    )
+    assert [at(n) for n in (100, 101, 65, 16, 8000)] == [plan_with(i) for i in (1, 2, 2, 3, 4)]
+    assert all(map(is_heuristic, (15, 64, 99, 129, 8193)))
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"device": "NVIDIA H200"}, {"weights": "float16"}, {"hidden": 1024}, {"is_training": True}],
+    ids=str,
+)
+def test_an_entry_serves_only_its_own_job(path, change):
+    merge(path, entry(32))
+    assert is_heuristic(32, dataclasses.replace(JOB, **change))
+
+
+def test_the_layer_runs_the_tables_tactics_once_it_is_told_to(path, monkeypatch):
+    seen, matmul = [], pallas_kernels.tiled_matmul
+    monkeypatch.setattr(
+        pallas_kernels, "tiled_matmul", lambda *a, **k: seen.append(k["tactic"]) or matmul(*a, **k)
+    )
+    experts = moe_jax.Experts(*[spec(64, 2048, 1024)] * 2, spec(64, 1024, 2048))
+    arguments = spec(29, 2048), spec(29, 8, dtype=jnp.int32), None, experts
+    monkeypatch.setattr(jax, "clear_caches", lambda: seen.append("cleared"))
+    with assume_h100():
+        jax.eval_shape(lambda *a: moe_jax.apply_experts(*a), *arguments)
+        merge(path, entry(32))
+        tuning.use_table()
+        jax.eval_shape(lambda *a: moe_jax.apply_experts(*a), *arguments)
+    before, after = JOB.heuristic(29 * 8), plan_with(2)
+    assert seen == [before.up, before.down, "cleared", after.up, after.down]
+
+
+def test_the_variable_names_a_table_or_turns_all_off(path, tmp_path, monkeypatch):
+    merge(path, entry(32, 1))
+    merge(tmp_path / "own.json", entry(32, 2))
+    monkeypatch.setenv("MOE_JAX_TUNING", str(tmp_path / "own.json"))
+    assert at(32) == plan_with(2)
+    monkeypatch.setenv("MOE_JAX_TUNING", "OFF")
+    assert is_heuristic(32)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    tuning.use_table(path)
+    assert is_heuristic(32)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (STORED[:200], "not valid JSON"),
+        ("", "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ("[1]", "not a tuning table"),
+        (STORED.replace('version": 1', 'version": 2'), "version is 2"),
+        (STORED.replace('"stages": 4', '"stages": 9'), "do not list"),
+        (STORED.replace('"stages": 4', '"stages": 4.0'), "do not list"),
+        (STORED.replace('"down"', '"sideways"'), "damaged"),
+        (STORED.replace('"consumers": 2', '"consumers": "2"'), "damaged"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_table_gives_one_warning_and_the_heuristic(path, caplog, text, reason):
+    write(path, text)
+    assert all(map(is_heuristic, (32, 31, 32)))
+    (record,) = caplog.records
+    assert reason in record.message
+    assert str(path) in record.message
+
+
+def test_a_named_table_that_is_missing_gives_a_warning(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("MOE_JAX_TUNING", str(tmp_path / "absent.json"))
+    assert is_heuristic(32)
+    assert "No such file" in caplog.text
+
+
+def test_entries_that_cannot_be_used_are_kept_and_harm_no_other(path):
+    stale = entry(32) | {"tactics": {"up": {"cluster": 2}}}
+    strange = [stale, 7, {"no": "key"}, {"key": {"device": "B200", "new": 1}}]
+    write(path, json.dumps({"moe_jax_tuning_version": 1, "entries": [*strange, entry(64)]}))
+    merge(path, entry(128))
+    assert json.loads(path.read_text())["entries"] == [*strange, entry(64), entry(128)]
+    assert at(64) == at(128) == plan_with(2)
+
+
+def test_a_corrupt_file_is_set_aside(path, caplog):
+    write(path, STORED[:-5])
+    assert merge(path, entry(1)).has(JOB, 1)
+    (backup,) = path.parent.glob("*.corrupt")
+    assert backup.read_text() == STORED[:-5]
+    assert backup.name in caplog.text
+
+
+@pytest.mark.parametrize("text", [STORED.replace('version": 1', 'version": 2'), '{"mine": 1}'])
+def test_a_newer_or_foreign_file_is_never_written(path, text):
+    write(path, text)
+    with pytest.raises(TableError, match="Name another file"):
+        merge(path, entry(1))
+    assert path.read_text() == text
+
+
+def test_threads_and_processes_at_once_lose_nothing_and_nor_does_a_kill(path):
+    adder = PREAMBLE + "print(flush=True)\nfor n in range(100, 150): merge(path, entry(n))"
+    killer = PREAMBLE + "os.fsync = lambda _: os.kill(os.getpid(), 9)\nmerge(path, entry(999))"
+    adding, dying = launch("-c", adder, path), launch("-c", killer, path)
+    adding.stdout.readline()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda tokens: merge(path, entry(tokens)), range(1, 100)))
+    outputs_of([adding])
+    dying.communicate()
+    assert dying.returncode == -signal.SIGKILL
+    merge(path, entry(150))
+    table = Table.read(path)
+    assert [n for n in range(1, 1000) if table.has(JOB, n)] == list(range(1, 151))
+
+
+@pytest.mark.slow
+def test_the_hosts_of_a_job_get_the_same_tactics(tmp_path):
+    script = f"""{PREAMBLE}
+import jax
+from moe_jax import tuning
+from moe_jax._tuning.lookup import plan_for
+jax.distributed.initialize({free_address()!r}, 2, int(sys.argv[2]))
+merge(path, entry(32, 1 + jax.process_index()))
+print("plan", plan_for(JOB, 256))
+tuning.use_table()
+print("plan", plan_for(JOB, 256))
+"""
+    paths = [tmp_path / f"{index}.json" for index in range(2)]
+    processes = [launch("-c", script, p, i, MOE_JAX_TUNING=str(p)) for i, p in enumerate(paths)]
+    for printed, logged in outputs_of(processes):
+        plans = [line for line in printed.splitlines() if line.startswith("plan")]
+        assert plans == [f"plan {JOB.heuristic(256)}", f"plan {plan_with(1)}"]
+        assert "use_table() in every process" in logged

@@ -1,0 +1,98 @@
+"""The tactics that the tuner may try."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import moe_jax
+from moe_jax._activations import ACTIVATIONS
+from moe_jax._backends import hopper, reference
+from moe_jax._measure import trial
+from tests.support.compiler import compile_for_h100, spec
+from tests.support.data import normal, random_experts, random_routes
+from tests.support.formats import FORMATS, name_of
+from tests.support.targets import CARD, assume_h100, on
+
+SWIGLU = ACTIVATIONS["swiglu"]
+KINDS = {"bf16": None, "train": None} | {name_of(each): each for each in FORMATS}
+
+
+def in_format(experts, kind):
+    return experts if KINDS[kind] is None else moe_jax.quantize(experts, KINDS[kind])
+
+
+def job_for(experts, kind):
+    return hopper.job_of(experts, 2, jnp.bfloat16, kind == "train")
+
+
+def covering_plans(job):
+    """Few plans that hold every listed tactic between them."""
+    for form in job.matmuls["up"].forms:
+        own = {n: [t for t in each.tactics if t.form == form] for n, each in job.matmuls.items()}
+        for index in range(max(map(len, own.values()))):
+            yield job.heuristic(1, form).replace({n: ts[index % len(ts)] for n, ts in own.items()})
+
+
+def step_with(plan, kind):
+    def layer(*arrays):
+        if plan is None:
+            return reference.apply_experts(*arrays, SWIGLU, False, 1.0)
+        return hopper.run(*arrays, SWIGLU, False, plan, plan)
+
+    return trial.with_gradients(layer) if kind == "train" else layer
+
+
+def check(plans, experts, kind, tokens):
+    x = normal(0, (tokens, experts.hidden_size))
+    rest = *random_routes(tokens, experts.num_experts, 2), experts
+    expected = jax.jit(step_with(None, kind))(x.astype(jnp.float32), *rest)
+    errors = {str(p): trial.relative_error(step_with(p, kind)(x, *rest), expected) for p in plans}
+    tolerance = trial.tolerance(x.dtype, experts.w_up, kind == "train")
+    assert errors
+    assert not {plan: error for plan, error in errors.items() if not error < tolerance}
+
+
+def abstract_experts(kind, count, hidden, inner):
+    plain = moe_jax.Experts(*[spec(count, hidden, inner)] * 2, spec(count, inner, hidden))
+    return jax.eval_shape(lambda experts: in_format(experts, kind), plain)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_heuristics_plan_is_always_listed(kind):
+    for shape in itertools.product((2, 128), (64, 2880), (192, 768)):
+        with assume_h100():
+            job = job_for(abstract_experts(kind, *shape), kind)
+        assert all(job.allows(job.heuristic(int(1.7**power))) for power in range(22))
+        assert all(len(set(each.tactics)) == len(each.tactics) for each in job.matmuls.values())
+
+
+@on(CARD)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_listed_tactic(backend, kind):
+    experts = in_format(random_experts(4, 1088, 832, bias=True), kind)
+    check(covering_plans(job_for(experts, kind)), experts, kind, tokens=2400)
+
+
+@on("interpreted")
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bf16", "int4+zero"])
+def test_a_wide_shallow_tile_with_few_stages(backend, kind):
+    experts = in_format(random_experts(2, 320, 192), kind)
+    job = job_for(experts, kind)
+    form = job.matmuls["up"].forms[0]
+    tactics = {n: list(c.variants(form, c.widths[0]))[-1] for n, c in job.matmuls.items()}
+    check([job.heuristic(1).replace(tactics)], experts, kind, tokens=20)
+
+
+@pytest.mark.compile
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bf16", "mxfp4"])
+def test_tactics_that_the_heuristic_never_picks_compile(kind):
+    experts = abstract_experts(kind, 8, 2048, 1024)
+    with assume_h100():
+        plan = list(covering_plans(job_for(experts, kind)))[1 if kind == "bf16" else 2]
+    routes = spec(64, 2, dtype=jnp.int32), spec(64, 2, dtype=jnp.float32)
+    report = compile_for_h100(step_with(plan, kind), spec(64, 2048), *routes, experts)
+    assert [kernel.spill_bytes for kernel in report.kernels] == [0] * 4

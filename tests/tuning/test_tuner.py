@@ -1,0 +1,155 @@
+"""The tuner, with made-up kernels and times; and once with the real kernels."""
+
+import csv
+import dataclasses
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import moe_jax
+from benchmarks import tune as tune_command
+from moe_jax import tuning
+from moe_jax._backends import hopper, reference
+from moe_jax._measure import timer, trial
+from moe_jax._tuning import bucket
+from moe_jax._tuning.lookup import plan_for
+from moe_jax._tuning.search import search
+from moe_jax._tuning.table import Table
+from tests.support.data import assert_matches_reference, normal, random_experts, random_routes
+from tests.support.targets import CARD, assume_h100, on
+from tests.tuning.jobs import JOB
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Installs a time for each plan, and a factor on each one's output."""
+
+    def install(time_of, factor_of=lambda plan: 1):
+        def run(x, ids, weights, experts, activation, weight_input, plan, _):
+            y = reference.apply_experts(x, ids, weights, experts, activation, weight_input, 1.0)
+            return y * factor_of(plan)
+
+        monkeypatch.setattr(hopper, "run", run)
+        monkeypatch.setattr(bucket.Bucket, "_time", lambda _, plan: time_of(plan))
+
+    monkeypatch.setattr(trial, "CALLS", 1)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # The other tests want theirs.
+    with assume_h100():
+        yield install
+
+
+def tuned_plan(tokens):
+    return plan_for(hopper.job_of(random_experts(2), 1, jnp.bfloat16, False), tokens)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_the_search_finds_the_best_of_each_matmul_in_a_few_rounds(is_training):
+    job, rounds = dataclasses.replace(JOB, is_training=is_training), []
+
+    def measure(plans):
+        rounds.append(plans)
+        for plan in plans:
+            costs = (t.tile_columns + abs(t.band_tiles - 8) / 1e3 for t in plan.tactics.values())
+            yield sum(costs) + 1e3 * plan.form.swap
+
+    times = search(job, 8 * 1000, measure)
+    best = min(times, key=times.get)
+    assert job.allows(best)
+    assert {(t.swap, t.tile_columns, t.band_tiles) for t in best.tactics.values()} == {
+        (False, 64, 8)
+    }
+    assert len(times) == sum(map(len, rounds)) < 6 * len(best.tactics) + 3
+    assert sum(map(bool, rounds)) <= 5
+
+
+def test_only_a_right_plan_can_win_and_finished_buckets_are_not_redone(pretend, caplog):
+    def factor_of(plan):
+        if plan.down.stages < 16:
+            raise RuntimeError("no room\nfor this")
+        return math.nan if plan.form.tile_rows == 32 else 1
+
+    pretend(lambda plan: plan.up.stages + plan.down.stages - plan.form.tile_rows / 4, factor_of)
+    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[3])
+    plan = tuned_plan(3)
+    assert outcome.tactics == str(plan) == "up 16x64x64T/s6/b12800, down 16x64x64T/s22/b12800"
+    assert (outcome.microseconds, outcome.heuristic_microseconds) == (24, 30)
+    assert (outcome.tried, outcome.rejected) == (4, 2)
+    assert "no room" in caplog.text
+    assert "its error is nan" in caplog.text
+
+    lines = []
+    assert tuning.tune(random_experts(2), 1, tokens=[3], progress=lines.append) == []
+    assert "already in" in lines[0]
+
+
+def test_a_lucky_time_does_not_displace_the_heuristic(pretend):
+    luck = iter([100, 50])
+    pretend(lambda plan: next(luck, 100 if plan.form.tile_rows == 16 else 99))
+    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[3])
+    assert (outcome.tactics, tuned_plan(3).form.tile_rows) == ("heuristic", 16)
+
+
+def test_the_budget_drops_the_bucket_in_hand_and_keeps_the_others(pretend, monkeypatch, path):
+    pretend(lambda plan: 1)
+    now, lines = [0], []
+    monkeypatch.setattr(bucket.time, "monotonic", lambda: now[0])
+    settings = {"progress": lines.append, "on_outcome": lambda _: now.insert(0, 61)}
+    outcomes = tuning.tune(random_experts(2), 1, tokens=[3, 4, 5], budget_seconds=60, **settings)
+    assert [outcome.tokens for outcome in outcomes] == [3]
+    assert len(Table.read(path).entries) == 1
+    assert lines[-1].startswith("[2/3] 4 tokens: out of time")
+
+
+def test_the_command(pretend, tmp_path, capsys):
+    pretend(lambda plan: 100 - plan.form.tile_rows)
+    flags = ["--experts=4", "--ep=2", "--top_k=1", "--hidden=64", "--intermediate=64", "--tokens=3"]
+    flags.append(f"--table={tmp_path}/own.json")
+    assert tune_command.main([*flags, f"--output={tmp_path}/rows.csv"]) == 0
+    with open(tmp_path / "rows.csv", encoding="utf-8-sig") as file:
+        rows = [(row["implementation"], row["microseconds"]) for row in csv.DictReader(file)]
+    assert rows == [("heuristic", "84"), ("tuned", "68")]
+    assert tuned_plan(3).form.tile_rows == 32
+    assert tune_command.main(flags) == 0
+    assert "already in" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"dtype": jnp.float32}, "Only the hopper back end"),
+        ({"tokens": [0]}, "Each of tokens must be at least 1"),
+        ({"activation": "relu"}, "ungated"),
+        ({"budget_seconds": math.nan}, "budget_seconds"),
+    ],
+)
+def test_bad_arguments(settings, message):
+    with assume_h100(), pytest.raises(ValueError, match=message):
+        tuning.tune(random_experts(2), 1, **settings)
+
+
+@on(pytest.param("interpreted", marks=pytest.mark.slow), CARD)
+def test_with_the_real_kernels(backend, monkeypatch):
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(trial, "CALLS", 1)
+        monkeypatch.setattr(timer, "HOST_RUNS", 1)
+    experts = moe_jax.quantize(random_experts(2), "int8")
+    (outcome,) = tuning.tune(experts, 2, tokens=[4])
+    assert outcome.tried > 3
+    assert outcome.rejected == 0
+    assert outcome.microseconds <= outcome.heuristic_microseconds
+    assert_matches_reference(backend, normal(0, (4, 64)), *random_routes(4, 2, 2), experts)
+
+
+def test_a_kernel_is_charged_from_the_end_of_the_one_before():
+    spans = [(0, 2, "moe_sort"), (1, 10, "moe_up"), (3, 14, "moe_down"), (15, 16, "moe_up")]
+    kernels = [
+        timer.Kernel(
+            1e3 * (start + 100 * run), 1e3 * (end + 100 * run), f"{name}_mosaic_gpu_kernel"
+        )
+        for (start, end, name), run in itertools.product(spans, range(3))
+    ]
+    timing = timer.summarize(timer.split_runs(kernels, 3))
+    assert timing == (16, {"moe_sort": 2, "moe_up": 10, "moe_down": 4})
