@@ -20,6 +20,7 @@ from moe_jax._activations import resolve_activation
 from moe_jax._backends import hopper
 from moe_jax._functions import Pipeline
 from moe_jax._measure import trial
+from moe_jax._measure.rotation import Reads
 from moe_jax._measure.timer import Timing
 from moe_jax._parallel.dispatch.exchange import Routed
 from moe_jax._tuning.plan import Plan
@@ -35,6 +36,7 @@ class Case:
     tokens: int
     make_experts: Callable[[], moe_jax.Experts]
     method: Method
+    backend: str  # As the user asked for it, which the router resolves for itself.
 
     def ours(self, row: Result, plan: Plan | None) -> Result:
         layer, experts = self._moe_jax(row.backend, plan), self.make_experts()
@@ -62,13 +64,13 @@ class Case:
         layer = baselines.load(name, workload.activation)
         return self._layer(row, layer, fused, expected, _BASELINE_SLACK)
 
-    def router(self, row: Result, backend: str) -> Result:
+    def router(self, row: Result) -> Result:
         """The router's matmul and top-k, which the other rows leave out."""
         top_k = self._workload.top_k
 
         def router(x: jax.Array, w: jax.Array) -> tuple[jax.Array, ...]:
             logits = _logits(x, w)
-            return logits, *moe_jax.route(logits, top_k, backend=backend)
+            return logits, *moe_jax.route(logits, top_k, backend=self.backend)
 
         name = f"router at {self.tokens} tokens"
         (logits, ids, weights), timing = self.method.time(name, router, self._x, self._routers)
@@ -115,7 +117,7 @@ class Case:
         return step(self._x.astype(jnp.float32), *self._routes[-1], self.make_experts())
 
     def _route(self, x: jax.Array, w: jax.Array) -> Route:
-        ids, weights = moe_jax.route(_logits(x, w), self._workload.top_k)
+        ids, weights = moe_jax.route(_logits(x, w), self._workload.top_k, backend=self.backend)
         return ids, weights if self._workload.has_final_scale else None
 
     def _moe_jax(self, backend: str, plan: Plan | None) -> trial.Layer:
@@ -138,9 +140,9 @@ class Case:
         return trial.with_gradients(layer, is_frozen) if self._workload.is_training else layer
 
     def _time(self, row: Result, step: Any, calls: Any, matrices: Any) -> tuple[Any, Timing]:
-        copies = self.method.copies(self._workload.touched_bytes(self._routes) + self._x.nbytes)
+        reads = Reads.of_layer(self._x, self._routes, self.make_experts())
         name = f"{row.implementation} at {self.tokens} tokens"
-        return self.method.time(name, step, self._x, calls, matrices, copies=copies)
+        return self.method.time(name, step, self._x, calls, matrices, reads=reads)
 
     def _layer(
         self, row: Result, layer: trial.Layer, matrices: Any, expected: Any, slack: int = 1

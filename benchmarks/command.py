@@ -36,6 +36,8 @@ def parse(
 def run(main: Callable[[Sequence[str]], int]) -> NoReturn:
     try:
         sys.exit(main(sys.argv[1:]))
+    except FileExistsError as error:  # Only `mkdir` raises it.
+        sys.exit(f"{error.filename} is a file, but a folder is needed there.")
     except (ValueError, OSError, MemoryError) as error:
         sys.exit(" ".join(str(error).split()))
     except KeyboardInterrupt:

@@ -82,6 +82,7 @@ class Entry:
             "dtype": workload.weight_format or workload.dtype.name,
             "activation": workload.activation_name,
             "routing": workload.routing.name,
+            "routing_checksum": workload.routing.checksum,
             "pass": "train" if workload.is_training else "forward",
             "part": self.part,
             "router": int(self.has_router),

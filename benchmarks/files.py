@@ -81,7 +81,7 @@ def _checked(row: Any, where: str) -> Record:
         raise UsageError(
             f"{where} has version {row['results_version']}, and this moe-jax reads {VERSION}."
         )
-    record: Record = {name: "" if value is None else str(value) for name, value in row.items()}
+    record: Record = {name: "" if cell is None else str(cell).strip() for name, cell in row.items()}
     for name in FIGURES:
         try:
             record[name] = float(record[name]) if record[name] else None

@@ -184,7 +184,7 @@ def main(argv: Sequence[str]) -> int:
             table.advance()
             case = GemmCase(problem, how, references, options.save_workspace, workspace)
             for result in _results(case, selection, options):
-                table.add(dataclasses.asdict(problem), result)
+                table.add(dataclasses.asdict(problem) | how.settings, result)
     return table.exit_status(options.dry_run)
 
 

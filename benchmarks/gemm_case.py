@@ -18,14 +18,14 @@ from benchmarks.method import Method
 from benchmarks.result import Result, verdict
 from moe_jax._backends.hopper import forward, training
 from moe_jax._measure import trial
+from moe_jax._measure.rotation import Reads
 from moe_jax._quant.array import is_quantized
 
 REFERENCES = "device", "host"
 SAVE_WHEN = "never", "incorrect", "always"
 
-type Multiply = Callable[
-    [jax.Array, Any, jax.Array], jax.Array
-]  # Takes A, B and the groups' sizes.
+# Takes A, B and the groups' sizes.
+type Multiply = Callable[[jax.Array, Any, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +76,22 @@ class GemmCase:
     def _run(self, row: Result, multiply: Multiply, options: Any = None) -> Result:
         problem, (a, b, c) = self.problem, self._operands
 
-        def gemm(a: jax.Array, b: Any, c: jax.Array | None, sizes: jax.Array) -> jax.Array:
-            product = multiply(a, b, sizes).astype(jnp.float32)
-            return problem.finish(product, c if c is None else c.astype(jnp.float32)).astype(
-                a.dtype
-            )
+        def gemm(rows: tuple[jax.Array, jax.Array], b: Any, c: jax.Array | None) -> jax.Array:
+            product = multiply(rows[0], b, rows[1]).astype(jnp.float32)
+            d = problem.finish(product, c if c is None else c.astype(jnp.float32))
+            return d.astype(a.dtype)
 
-        shared = b.mT if problem.layout == "nk" else b, c, jnp.asarray(problem.sizes)
         name = f"{row.implementation} {problem.groups}x{problem.m}x{problem.n}x{problem.k}"
-        calls, copies = [()] * trial.CALLS, self.method.copies(problem.nbytes)
-        d, timing = self.method.time(name, gemm, a, calls, *shared, copies=copies, options=options)
+        d, timing = self.method.time(
+            name,
+            gemm,
+            (a, jnp.asarray(problem.sizes)),  # So that every call cuts its groups into tiles.
+            [()] * trial.CALLS,
+            b.mT if problem.layout == "nk" else b,
+            c,
+            reads=Reads(problem.nbytes, problem.nbytes),
+            options=options,
+        )
         row = dataclasses.replace(row, disposition="not_verified", **timing._asdict())
         lines = []
         if self.references:

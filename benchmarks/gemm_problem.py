@@ -14,6 +14,7 @@ from benchmarks.distributions import Distribution
 from benchmarks.limits import require_memory
 from benchmarks.workload import resolve_dtype
 from moe_jax import _checks
+from moe_jax._measure.rotation import bytes_in
 from moe_jax._measure.trial import RUN_ONCE
 from moe_jax._quant.array import operands as exact_operands
 
@@ -54,9 +55,8 @@ class GemmProblem:
     def nbytes(self) -> float:
         """A, C if it is read, D, and B for the groups that have rows."""
         a, b, _ = self.abstract_operands
-        b_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(b))
         others = self.rows * (self.k + self.n * (2 if self.beta else 1)) * a.dtype.itemsize
-        return others + b_bytes * int(np.count_nonzero(self.sizes)) / self.groups
+        return others + bytes_in(b) * int(np.count_nonzero(self.sizes)) / self.groups
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import command, devices
-from benchmarks.limits import cache_bytes
 from moe_jax import tuning
 from moe_jax._backends import BACKENDS, Problem
+from moe_jax._measure.rotation import cache_bytes
 from moe_jax._tuning.table import Table, TableError
 
 _PACKAGES = "jaxlib", "flax", "jax-cuda12-plugin", "jax-cuda13-plugin", "tokamax", "torch"

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
 
-from moe_jax._device import l2_bytes
 from moe_jax._measure import timer
+from moe_jax._measure.rotation import free_bytes
 from moe_jax._measure.trial import CALLS, normal
 
 # Datasheet bandwidths. These cards sustain about `_HOPPER_FLOPS` in 16 bits, within their power.
@@ -70,22 +69,8 @@ def _measure_bandwidth() -> float:
     return data.nbytes / timing.microseconds * 1e6
 
 
-def cache_bytes() -> int:
-    """Of the GPU's L2, or 0 with no GPU."""
-    return l2_bytes(jax.local_devices()[0]) if jax.default_backend() == "gpu" else 0
-
-
 def require_memory(nbytes: int) -> None:
     if nbytes > (free := free_bytes()):
         raise MemoryError(
             f"it needs {nbytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} are free"
         )
-
-
-def free_bytes() -> int:
-    """Device memory that JAX could still allocate."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    # Half of the host's memory is left for everything else.
-    held = sum(array.nbytes for array in jax.live_arrays())
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - held

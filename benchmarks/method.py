@@ -3,29 +3,26 @@
 import dataclasses
 import functools
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from absl import flags
 
 from benchmarks.command import Flags
-from benchmarks.limits import cache_bytes, require_memory
-from benchmarks.result import NotSupportedError, Result
-from moe_jax._measure import timer, trial
-
-MAX_BUFFERS = 64
+from benchmarks.limits import require_memory
+from benchmarks.result import NotSupportedError, Result, Value
+from moe_jax._measure import rotation, timer, trial
+from moe_jax._measure.rotation import MAX_COPIES, Reads
 
 
 def define_flags(values: Flags) -> None:
     own: Any = {"flag_values": values}
     flags.DEFINE_bool("cuda_graphs", True, "Let XLA capture the kernels in CUDA graphs.", **own)
     text = "Copies of the operands to rotate over. Default: enough for three times the L2 cache."
-    flags.DEFINE_integer("buffers", None, text, lower_bound=1, upper_bound=MAX_BUFFERS, **own)
+    flags.DEFINE_integer("buffers", None, text, lower_bound=1, upper_bound=MAX_COPIES, **own)
     flags.DEFINE_string("trace", None, "A folder for a profile of each row.", **own)
     flags.DEFINE_bool("breakdown", False, "Print each kernel's time under its row.", **own)
     flags.DEFINE_bool("dry_run", False, "List the rows, and run none.", **own)
@@ -47,45 +44,42 @@ class Method:
             trace.mkdir(parents=True, exist_ok=True)
         return cls(options.cuda_graphs, options.buffers, trace, options.breakdown)
 
-    def copies(self, nbytes: float) -> int:
-        """For operands of which the calls read `nbytes` between them."""
-        needed = math.ceil(3 * cache_bytes() / max(nbytes, 1))
-        return self.buffers or min(max(needed, 1), MAX_BUFFERS)
+    @property
+    def settings(self) -> dict[str, Value]:
+        """Those that change a time, as result files hold them."""
+        return {"cuda_graphs": int(self.cuda_graphs), "buffers": self.buffers}
 
     def time(
         self,
         name: str,
         function: Callable[..., Any],
-        x: jax.Array,
+        x: Any,
         calls: Sequence[tuple[Any, ...]],
         *shared: Any,
-        copies: int = 1,
+        reads: Reads | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, timer.Timing]:
         """Runs `function(x, *call, *shared)` for each call, one after another in one program.
 
+        XLA may do work that does not depend on `x` once for all the calls.
         Returns the last call's result, and the times of one call.
         """
-        xs = [x]
+        copies = self.buffers or (1 if reads is None else rotation.copies_for(reads, (x, shared)))
         if copies > 1:
-            require_memory((copies - 1) * sum(a.nbytes for a in jax.tree.leaves((x, shared))))
-            spares = (jax.tree.map(jnp.copy, (x, shared)) for _ in range(copies - 1))
-            xs, rests = map(list, zip((x, shared), *spares, strict=True))
-            repeated = list(calls) * math.ceil(copies / len(calls))
-            calls = [(*call, *rests[i % copies]) for i, call in enumerate(repeated)]
-            shared = ()
+            require_memory((copies - 1) * rotation.bytes_in((x, shared)))
+        arguments = rotation.rotate(copies, x, calls, *shared)
         graphs = {} if self.cuda_graphs else {"xla_gpu_enable_command_buffer": ""}
-        lowered = jax.jit(trial.in_sequence(function)).lower(xs, calls, *shared)
+        lowered = jax.jit(trial.in_sequence(function)).lower(*arguments)
         compiled = lowered.compile(graphs | (options or {}))
         if memory := compiled.memory_analysis():
             require_memory(memory.temp_size_in_bytes + memory.output_size_in_bytes)
-        program = functools.partial(compiled, xs, calls, *shared)
+        program = functools.partial(compiled, *arguments)
         timing = timer.measure(program)
         if self.trace is not None:
             folder = self.trace / f"{next(self._traces):04}-{re.sub(r'\W+', '_', name)}"
             with jax.profiler.trace(folder), jax.profiler.TraceAnnotation(name):
                 jax.block_until_ready(program())
-        return program()[-1], timing.per_call(len(calls))
+        return program()[-1], timing.per_call(len(arguments[1]))
 
     def attempt(self, row: Result, measure: Callable[[], Result], is_peer: bool = False) -> Result:
         """`row` names what is measured, and stands in for it if that cannot be done."""

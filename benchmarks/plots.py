@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from benchmarks.series import OURS, Series
@@ -22,10 +23,21 @@ def draw(series: Series, path: Path) -> None:
     figure.suptitle(textwrap.fill(series.title, 55 * len(panels)), fontsize=10, parse_math=False)
     for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
         panel(series, axes)
+        for axis in axes.xaxis, axes.yaxis:
+            _label_plainly(axis)
         axes.grid(alpha=0.3)
         axes.legend(fontsize=8)
     with matplotlib.rc_context({"svg.hashsalt": ""}):  # So that equal results give equal files.
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _label_plainly(axis: Any) -> None:
+    """As 0.5 and 1,000 rather than as powers, with 2 and 5 too where there is room."""
+    low, high = axis.get_view_interval()
+    steps = range(1, 10) if high < 5 * low else (1, 2, 5) if high < 100 * low else (1,)
+    axis.set_major_locator(ticker.LogLocator(subs=steps))
+    axis.set_major_formatter("{x:,.10g}")
+    axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _line(axes: Any, series: Series, name: str, xs: Any, ys: Any) -> None:

@@ -35,6 +35,8 @@ def _as_text(text: str) -> str:
 def _cell(series: Series, name: str, size: int) -> str:
     if (time := series.figures(name).get(size)) is None:
         row = series.rows[name].get(size)
+        if row and row["disposition"] == "not_verified" and row["microseconds"]:
+            return f"{row['microseconds']:,.1f}, not_verified"
         return _as_text(row["disposition"]) if row else ""
     ratio = series.ratios.get(name, {}).get(size)
     return f"{time:,.1f}" + ("" if ratio is None else f" ({ratio:.2f}×)")
@@ -57,7 +59,8 @@ def _table(series: Series) -> Iterator[str]:
 def _section(series: Series, plot: str | None = None) -> str:
     versions = {row["versions"] for by_size in series.rows.values() for row in by_size.values()}
     parts = [f"## {_as_text(series.title)}", "\n".join(_table(series))]
-    parts.append(_as_text(f"With {'; '.join(sorted(versions))}."))
+    backend = f", on {series.backends[OURS]}" if OURS in series.backends else ""
+    parts.append(_as_text(f"With {'; '.join(sorted(versions))}{backend}."))
     return "\n\n".join([*parts, *[f"![Plots of this table]({plot})"] * bool(plot)]) + "\n"
 
 

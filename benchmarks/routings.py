@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 
 import numpy as np
 
@@ -17,6 +18,12 @@ class Routing:
     name: str
     weights: tuple[float, ...] = ()  # For each expert, unnormalised.
     ids: tuple[int, ...] = ()  # `top_k` for each token, repeated as needed.
+
+    @property
+    def checksum(self) -> str:
+        """Tells apart, in result files, users' routings that have one name."""
+        values = self.weights, self.ids
+        return f"{zlib.crc32(repr(values).encode()):08x}" if any(values) else ""
 
     def check(self, experts: int, top_k: int) -> None:
         if self.ids and len(self.ids) % top_k:

@@ -51,20 +51,19 @@ class Runner:
             table.advance()
             invalid = [Result("moe_jax", "invalid_problem", fault)]
             for result in invalid if fault else self._results(entry, tokens, make_experts):
-                table.add(entry.problem(tokens), result)
+                table.add(entry.problem(tokens) | self.method.settings, result)
 
     def _results(
         self, entry: Entry, tokens: int, make_experts: Callable[[], moe_jax.Experts]
     ) -> Iterator[Result]:
-        case = Case(entry, tokens, make_experts, self.method)
+        case = Case(entry, tokens, make_experts, self.method, self.backend)
         rows: list[tuple[Result, Measure]] = [
             (row, functools.partial(Case.ours, plan=plan))
             for row, plan in self._ours(entry, tokens)
         ]
         is_whole = entry.ep == 1 and not entry.is_on_mesh and entry.part == "layer"
         if is_whole and not entry.has_router and any(row.backend for row, _ in rows):
-            router = functools.partial(Case.router, backend=self.backend)
-            rows.append((Result("router alone", "not_run"), router))
+            rows.append((Result("router alone", "not_run", backend=self.backend), Case.router))
             peer = functools.partial(Case.baseline, torch_python=self.torch_python)
             rows += ((Result(name, "not_run"), peer) for name in self.baselines)
         for row, measure in rows:

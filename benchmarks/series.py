@@ -11,7 +11,7 @@ OURS = "moe_jax"
 # Settings that a title leaves out when they have these values.
 _USUAL = {
     **dict.fromkeys(["bias", "router", "seed"], "0"),
-    **dict.fromkeys(["ep", "tp", "final_scale"], "1"),
+    **dict.fromkeys(["ep", "tp", "final_scale", "cuda_graphs"], "1"),
     "dispatch": "auto",
     "part": "layer",
     "alpha": "1.0",
@@ -23,7 +23,10 @@ _USUAL = {
 class Series:
     title: str
     axis: str  # The name of the size.
-    rows: dict[str, dict[int, Record]]  # By implementation, then size.
+    # By implementation, then size.
+    rows: dict[str, dict[int, Record]] = dataclasses.field(default_factory=dict)
+    # Each implementation's first. Rows from any other have it added to their name.
+    backends: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def sizes(self) -> list[int]:
@@ -43,14 +46,14 @@ class Series:
                 size: time / ours[size] for size, time in self.figures(peer).items() if size in ours
             }
             for peer in self.rows
-            if peer not in (OURS, "router alone")
+            if peer != OURS and not peer.startswith("router alone")
         }
         return {peer: by_size for peer, by_size in ratios.items() if by_size}
 
 
 def group(records: Iterable[Record]) -> list[Series]:
     """Of several rows for one point, as in a sweep of tactics, the fastest that passed stands."""
-    found: dict[str, Series] = {}
+    found: dict[frozenset[str], Series] = {}
     for record in records:
         axis = "m" if record["command"] == "gemm" else "tokens"
         if not record.get(axis, "").isdecimal():
@@ -60,9 +63,13 @@ def group(records: Iterable[Record]) -> list[Series]:
             for name, value in record.items()
             if name not in (*files.COLUMNS, axis) and value not in ("", _USUAL.get(name))
         ]
-        title = f"{record['command']} on {record['device']}: {', '.join(settings)}"
-        series = found.setdefault(title, Series(title, axis, {}))
-        by_size, size = series.rows.setdefault(record["implementation"], {}), int(record[axis])
+        place = f"{record['command']} on {record['device']}"
+        fresh = Series(f"{place}: {', '.join(settings)}", axis)
+        series = found.setdefault(frozenset([place, *settings]), fresh)
+        name, backend = record["implementation"], record["backend"]
+        if backend and series.backends.setdefault(name, backend) != backend:
+            name = f"{name} on {backend}"
+        by_size, size = series.rows.setdefault(name, {}), int(record[axis])
         by_size[size] = min(by_size.get(size, record), record, key=_rank)
     return list(found.values())
 
@@ -71,5 +78,6 @@ def _passed(record: Record) -> bool:
     return record["disposition"] == "passed"
 
 
-def _rank(record: Record) -> tuple[bool, float]:
-    return not _passed(record), record["microseconds"] or 0
+def _rank(record: Record) -> tuple[bool, bool, float]:
+    is_unverified = record["disposition"] == "not_verified"
+    return not _passed(record), not is_unverified, record["microseconds"] or 0

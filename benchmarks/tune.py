@@ -18,7 +18,7 @@ from benchmarks.command import Flags, UsageError
 from benchmarks.entry import Entry
 from benchmarks.result import Result
 from benchmarks.routings import Routing
-from moe_jax import tuning
+from moe_jax import _checks, tuning
 from moe_jax._backends import hopper
 from moe_jax._functions import experts_problem
 from moe_jax._measure.trial import first_line
@@ -28,18 +28,26 @@ from moe_jax._tuning.tuner import DEFAULT_TOKENS
 
 def _define_flags(values: Flags) -> None:
     own: Any = {"flag_values": values}
-    flags.DEFINE_string("tokens", None, "Default: 1 to 15, and powers of two up to 8192.", **own)
+    text = "Over all the ranks. Default: for each, 1 to 15 and the powers of two up to 8192."
+    flags.DEFINE_string("tokens", None, text, **own)
     flags.DEFINE_string("table", None, "The file to add to. Default: the one in use.", **own)
     flags.DEFINE_float("budget", 300.0, "Seconds for each layer.", lower_bound=0, **own)
 
 
 def _entries(options: Flags) -> list[Entry]:
-    tokens = DEFAULT_TOKENS if options.tokens is None else sweep.integers("tokens", options.tokens)
+    """Their token counts are one rank's, as the table's are."""
+    _checks.number("--budget", options.budget, allow_infinite=True)
+    given = options.tokens is not None and sweep.integers("tokens", options.tokens)
     entries, points = [], shapes.points(options, {})
-    sweep.require_size(len(points) * len(tokens))
+    sweep.require_size(len(points) * len(given or DEFAULT_TOKENS))
     for point in points:
         workload = shapes.workload_at(point, Routing("uniform"), is_training=options.train)
         name, ep, tp = point["preset"] or "", point["ep"], point["tp"]
+        if workload.is_training and workload.weight_format:
+            raise UsageError("Training expands quantised weights to 16 bits: tune --dtype=bf16.")
+        tokens = (
+            dict.fromkeys(math.ceil(count / ep) for count in given) if given else DEFAULT_TOKENS
+        )
         entries.append(entry := Entry(workload, tuple(tokens), name, ep=ep, tp=tp, rank=0))
         entry.check()
         if reason := hopper.obstacle(experts_problem(workload.dtype, entry.share.abstract_experts)):
@@ -48,7 +56,7 @@ def _entries(options: Flags) -> list[Entry]:
 
 
 def _add(table: output.Output, entry: Entry, outcome: tuning.Outcome) -> None:
-    problem, before = entry.problem(outcome.tokens), outcome.heuristic_microseconds
+    problem, before = entry.problem(outcome.tokens * entry.ep), outcome.heuristic_microseconds
     table.advance()
     if math.isinf(before):
         table.add(problem, Result("heuristic", "failed", "it was wrong, or could not run"))

@@ -13,6 +13,7 @@ import moe_jax
 from benchmarks.routings import Routing
 from moe_jax import _activations
 from moe_jax._activations import ActivationLike, resolve_activation
+from moe_jax._measure.rotation import bytes_in
 from moe_jax._measure.trial import CALLS, normal, routing_weights
 from moe_jax._quant.schemes import SCHEMES
 
@@ -86,8 +87,7 @@ class Workload:
 
     @property
     def expert_bytes(self) -> float:
-        leaves = jax.tree.leaves(self.abstract_experts)
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / self.experts
+        return bytes_in(self.abstract_experts) / self.experts
 
     @property
     def passes(self) -> int:
@@ -103,11 +103,8 @@ class Workload:
 
     def active_bytes(self, routes: list[Route]) -> float:
         """The weights of the experts that get a token, averaged over `routes`."""
-        return self.passes * sum(self.touched_bytes([route]) for route in routes) / len(routes)
-
-    def touched_bytes(self, routes: list[Route]) -> float:
-        """The weights of the experts that get a token in any of `routes`."""
-        return int(np.count_nonzero(sum(self._loads(ids) for ids, _ in routes))) * self.expert_bytes
+        used = sum(int(np.count_nonzero(self._loads(ids))) for ids, _ in routes) / len(routes)
+        return self.passes * used * self.expert_bytes
 
     def _loads(self, ids: Any) -> np.ndarray:
         ids = np.asarray(ids)

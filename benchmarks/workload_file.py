@@ -68,8 +68,10 @@ class _Fields:
                 print(
                     f"Warning: {where}: ignoring the unknown key {given!r}.{hint}", file=sys.stderr
                 )
-            elif values.setdefault(key, value) != value:
+            elif key in values and values[key] != value:
                 raise UsageError(f"{where}, key {key!r}: it is given twice.")
+            else:
+                values[key] = value
         return cls({key: value for key, value in values.items() if value is not None}, where)
 
     @contextlib.contextmanager
@@ -116,12 +118,15 @@ def _entries(
     }
     part = PARTS[fields.integer("gemm_to_profile", most=3, default=3) - 1]
     rank = fields.integer("world_rank", least=0, most=ep * tp - 1, default=0)
-    for dtype in dtypes:
+
+    def entry_in(dtype: str) -> Entry:
         workload = Workload.of(*sizes, dtype=dtype, **settings)
-        entry = Entry(workload, (tokens,), f"entry {index}", part, False, picks, ep, tp, rank)
-        with fields.at("ep_size" if experts % ep else "tp_size", 1):
-            entry.check_split()
-        yield entry
+        return Entry(workload, (tokens,), f"entry {index}", part, False, picks, ep, tp, rank)
+
+    # A split that only cuts a format's blocks is that row's fault, and not the file's.
+    with fields.at("ep_size" if experts % ep else "tp_size", 1):
+        entry_in("bf16").check_split()
+    return map(entry_in, dtypes)
 
 
 def _routing(

@@ -17,7 +17,7 @@ import numpy as np
 from moe_jax._activations import Activation
 from moe_jax._backends import hopper, reference
 from moe_jax._experts import Experts
-from moe_jax._measure import timer, trial
+from moe_jax._measure import rotation, timer, trial
 from moe_jax._tuning.plan import Job, Plan
 from moe_jax._tuning.search import search
 
@@ -77,7 +77,7 @@ class Bucket:
         return winner, Outcome(self.tokens, name, microseconds, before, *counts)
 
     @functools.cached_property
-    def _operands(self) -> tuple[list[jax.Array], list[Any], Experts]:
+    def _operands(self) -> tuple[jax.Array, list[Any], Experts]:
         rng, job = np.random.default_rng(0), self.job
         routes = [
             (
@@ -87,12 +87,19 @@ class Bucket:
             for _ in range(trial.CALLS)
         ]
         x = trial.normal(0, (self.tokens, job.hidden), self.dtype)
-        return [x], jax.device_put(routes), self.experts
+        return x, jax.device_put(routes), self.experts
+
+    @functools.cached_property
+    def _arguments(self) -> tuple[Any, ...]:
+        """Of the timed program."""
+        x, routes, experts = self._operands
+        copies = rotation.copies_for(rotation.Reads.of_layer(x, routes, experts), (x, experts))
+        return rotation.rotate(copies, x, routes, experts)
 
     @functools.cached_property
     def _expected(self) -> Any:
         """For the last routing, whose call runs on whatever the others left in memory."""
-        (x,), routes, experts = self._operands
+        x, routes, experts = self._operands
         step = self._step(lambda *a: reference.apply_experts(*a, self.activation, False, 1.0))
         return jax.jit(step, compiler_options=trial.RUN_ONCE)(
             x.astype(jnp.float32), *routes[-1], experts
@@ -110,24 +117,24 @@ class Bucket:
             self._check_deadline()
             expected = self._expected
             try:
-                self._programs[plan] = functools.partial(future.result(), *self._operands)
+                self._programs[plan] = functools.partial(future.result(), *self._arguments)
                 error = trial.relative_error(self._programs[plan]()[-1], expected)
                 if not error < tolerance:
                     raise ArithmeticError(f"its error is {error:.1e}, over {tolerance:.0e}")
+                microseconds = self._time(plan)
             except Exception as failure:  # One candidate must not cost the others.
                 message = "Tuning skips %s at %d tokens: %s"
                 reason = trial.first_line(failure)
                 logging.getLogger("moe_jax").warning(message, plan, self.tokens, reason)
-                yield math.inf
-            else:
-                yield self._time(plan)
+                microseconds = math.inf
+            yield microseconds
 
     def _start_compiling(self, plan: Plan, pool: ThreadPoolExecutor) -> Future[Any]:
         """Tracing stays on this thread: it holds the GIL, and JAX's settings are per thread."""
         self._check_deadline()
         step = self._step(lambda *a: hopper.run(*a, self.activation, False, plan, plan))
         try:
-            lowered = jax.jit(trial.in_sequence(step)).lower(*self._operands)
+            lowered = jax.jit(trial.in_sequence(step)).lower(*self._arguments)
         except Exception as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
@@ -135,7 +142,7 @@ class Bucket:
         return pool.submit(lowered.compile)
 
     def _time(self, plan: Plan) -> float:
-        return timer.measure(self._programs[plan]).microseconds / trial.CALLS
+        return timer.measure(self._programs[plan]).microseconds / len(self._arguments[1])
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self.deadline:

@@ -84,7 +84,7 @@ def tune(
 
     job = hopper.job_of(experts, int(top_k), dtype, bool(train))
     path = lookup.default_path() if table is None else Path(table).expanduser()
-    stored, outcomes = merge(path), []  # A file that cannot be written is refused now.
+    stored, outcomes = merge(path), list[Outcome]()  # A file that cannot be written is refused now.
     for index, count in enumerate(map(int, counts)):
         heading = f"[{index + 1}/{len(counts)}] {count} tokens:"
         if stored.has(job, count):
@@ -96,7 +96,8 @@ def tune(
         try:
             plan, outcome = bucket.tune()
         except OutOfTimeError:
-            progress(f"{heading} out of time. Tune again to go on from here.")
+            advice = "to go on from here" if outcomes else "with a larger budget"
+            progress(f"{heading} out of time. Tune again {advice}.")
             break
         before = outcome.heuristic_microseconds
         notes = {

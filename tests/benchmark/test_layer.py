@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import moe_jax
-from benchmarks import baselines, layer, limits, method
+from benchmarks import baselines, layer, limits
 from benchmarks.routings import BUILT_IN, Routing
 from benchmarks.workload import Workload
 from moe_jax._measure import timer
@@ -45,8 +46,20 @@ def test_other_settings(run, tmp_path):
     assert b"moe_jax at 5 tokens" in trace.read_bytes()
 
 
-def test_with_the_router(run):
-    assert run("--router").column("disposition") == ["passed"]
+def test_with_the_router(run, monkeypatch):
+    monkeypatch.setattr(moe_jax, "route", route := mock.Mock(wraps=moe_jax.route))
+    assert run("--router", "--backend=xla").column("disposition") == ["passed"]
+    assert {call.kwargs["backend"] for call in route.call_args_list} == {"xla"}
+
+
+def test_rows_tell_apart_routings_and_methods(run):
+    def row(*flags):
+        return run("--dry_run", *flags).row()
+
+    even = row("--expert_distribution=1,1,1,1")
+    assert even == row("--expert_distribution=1,1,1,1.0") != row("--expert_distribution=9,9,0,0")
+    assert row() != row("--nocuda_graphs")
+    assert row() != row("--buffers=2")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", pytest.param("int4", marks=pytest.mark.slow)])
@@ -224,11 +237,6 @@ def test_a_memory_bound_time_is_not_scaled():
     flops, nbytes = OLMOE.flops(1), OLMOE.active_bytes(OLMOE.make_routes(1))
     assert H100.clock_scale(flops, nbytes) == 1
     assert H100.microseconds(flops, nbytes) == pytest.approx(30, abs=0.1)
-
-
-def test_buffers_rotate_past_three_times_the_cache(monkeypatch):
-    monkeypatch.setattr(method, "cache_bytes", lambda: 50)
-    assert [method.Method().copies(nbytes) for nbytes in (151, 100, 10, 1)] == [1, 2, 15, 64]
 
 
 @pytest.mark.parametrize("routing", BUILT_IN)

@@ -80,6 +80,29 @@ def test_the_report(tmp_path, capsys):
     assert {"axes_1", "axes_2", "axes_3"} <= parts
 
 
+def test_the_report_keeps_back_ends_apart_and_shows_unverified_times(tmp_path, capsys):
+    other = STORED.replace("hopper,,passed,,200", "xla,,passed,,100").replace(",bf", ", bf")
+    (tmp_path / "a.csv").write_bytes(STORED.encode())
+    (tmp_path / "b.csv").write_bytes(
+        other.replace("not_run,no memory,", "not_verified,,7").encode()
+    )
+    report.main([str(tmp_path / "a.csv"), str(tmp_path / "b.csv")])
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        "| tokens | moe_jax, µs | tokamax, µs | moe_jax on xla, µs | limit, µs | of limit |",
+        "|--:|--:|--:|--:|--:|--:|",
+        "| 32 | 200.0 | 300.0 (1.50×) | 100.0 (0.50×) | 150.0 | 75% |",
+        "| 64 |  | 7.0, not_verified |  |  |  |",
+        "",
+        "With v, on hopper.",
+    ]
+
+
+def test_a_file_where_a_folder_is_needed(tmp_path):
+    (tmp_path / "taken").touch()
+    with pytest.raises(SystemExit, match="taken is a file, but a folder"):
+        command.run(lambda _: start(f"--output={tmp_path}/taken/rows.csv"))
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

@@ -95,6 +95,7 @@ def test_an_unknown_key_gets_a_warning(read, capsys):
         ("k", 5, "from 1 to 4"),
         ("k", True, "not true"),
         ("num_tokens", 1.5, "whole number"),
+        ("num_tokens", float("nan"), "whole number"),
         ("num_tokens", 10**400, "too large"),
         ("act_fn", 8, "runs from 0 to 7"),
         ("dtypes", ["fp6"], '"fp6" is not one of'),
@@ -116,6 +117,13 @@ def test_an_unknown_key_gets_a_warning(read, capsys):
 def test_a_bad_entry_is_named_by_index_and_key(read, key, value, message):
     with pytest.raises(ValueError, match=f"entry 1, key '{key}': .*{message}"):
         read(SMALL | {"dtypes": "bf16"}, SMALL | {key: value})
+
+
+def test_a_format_that_cannot_be_split_costs_only_its_row(command, tmp_path):
+    item = SMALL | {"inter_size": 768, "tp_size": 4, "dtypes": ["int4", "bf16"]}
+    (tmp_path / "file.json").write_text(json.dumps([item]))
+    result = command(layer, f"--input_file={tmp_path}/file.json", "--dry_run")
+    assert result.column("disposition") == ["invalid_problem", "not_run"]
 
 
 @pytest.mark.parametrize(

@@ -105,15 +105,38 @@ def test_the_budget_drops_the_bucket_in_hand_and_keeps_the_others(pretend, monke
 
 def test_the_command(pretend, tmp_path, capsys):
     pretend(lambda plan: 100 - plan.form.tile_rows)
-    flags = ["--experts=4", "--ep=2", "--top_k=1", "--hidden=64", "--intermediate=64", "--tokens=3"]
+    flags = ["--experts=4", "--ep=2", "--top_k=1", "--hidden=64", "--intermediate=64", "--tokens=6"]
     flags.append(f"--table={tmp_path}/own.json")
     assert tune_command.main([*flags, f"--output={tmp_path}/rows.csv"]) == 0
     with open(tmp_path / "rows.csv", encoding="utf-8-sig") as file:
-        rows = [(row["implementation"], row["microseconds"]) for row in csv.DictReader(file)]
-    assert rows == [("heuristic", "84"), ("tuned", "68")]
+        rows = [
+            (row["tokens"], row["implementation"], row["microseconds"])
+            for row in csv.DictReader(file)
+        ]
+    assert rows == [("6", "heuristic", "84"), ("6", "tuned", "68")]
     assert tuned_plan(3).form.tile_rows == 32
     assert tune_command.main(flags) == 0
     assert "already in" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [["--budget=nan"], ["--train", "--dtype=int8"]])
+def test_the_command_refuses_bad_flags_before_it_starts(flags):
+    with assume_h100(), pytest.raises(ValueError, match=r"--budget|--dtype=bf16"):
+        tune_command.main(["--experts=8", "--hidden=64", "--intermediate=64", *flags])
+
+
+def test_rotating_buffers_and_a_failed_timing(pretend, monkeypatch):
+    def time_of(self, plan):
+        assert len(self._arguments[0]) == 2
+        if plan.form.tile_rows == 32:
+            raise RuntimeError("The profiler saw no kernels")
+        return 1
+
+    pretend(None)
+    monkeypatch.setattr(bucket.Bucket, "_time", time_of)
+    monkeypatch.setattr(bucket.rotation, "copies_for", lambda *_: 2)
+    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[3])
+    assert (outcome.tactics, outcome.rejected) == ("heuristic", 1)
 
 
 @pytest.mark.parametrize(
