@@ -15,7 +15,7 @@ from moe_jax._measure.trial import Layer
 
 type RaggedDot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
-NAMES = "dense", "ragged_dot", "tokamax", "pytorch"
+NAMES = "dense", "ragged_dot", "tokamax", "pytorch", "humming"
 # Where each has its `ragged_dot`. A module is imported only when its baseline is asked for.
 _MODULES = {"ragged_dot": "jax.lax", "tokamax": "tokamax"}
 

@@ -12,6 +12,7 @@ import numpy as np
 import moe_jax
 from benchmarks import baselines, pytorch
 from benchmarks.entry import Entry
+from benchmarks.humming_operands import humming_operands
 from benchmarks.limits import require_memory
 from benchmarks.method import Method
 from benchmarks.result import NotSupportedError, Result, verdict
@@ -51,6 +52,9 @@ class Case:
 
     def baseline(self, row: Result, torch_python: str | None) -> Result:
         workload, name = self._workload, row.implementation
+        if name == "humming":
+            matrices = humming_operands(workload, self.make_experts())
+            return self._in_pytorch(row, torch_python, matrices, self._expected)
         if workload.weight_format:
             raise NotSupportedError("it does not take quantised weights")
         require_memory(2 * self.make_experts().w_up.nbytes)
@@ -58,9 +62,7 @@ class Case:
         if workload.is_training:
             expected = *expected[:-1], baselines.fuse(expected[-1])
         if name == "pytorch":
-            operands = self._x, self._routes, fused
-            timed = pytorch.run(torch_python, workload, *operands, self.method.cuda_graphs)
-            return self._judge(row, *timed, expected, _BASELINE_SLACK)
+            return self._in_pytorch(row, torch_python, fused._asdict(), expected)
         layer = baselines.load(name, workload.activation)
         return self._layer(row, layer, fused, expected, _BASELINE_SLACK)
 
@@ -143,6 +145,11 @@ class Case:
         reads = Reads.of_layer(self._x, self._routes, self.make_experts())
         name = f"{row.implementation} at {self.tokens} tokens"
         return self.method.time(name, step, self._x, calls, matrices, reads=reads)
+
+    def _in_pytorch(self, row: Result, python: str | None, matrices: Any, expected: Any) -> Result:
+        operands = self._workload, self._x, self._routes, matrices
+        timed = pytorch.run(row.implementation, python, *operands, self.method.cuda_graphs)
+        return self._judge(row, *timed, expected, _BASELINE_SLACK)
 
     def _layer(
         self, row: Result, layer: trial.Layer, matrices: Any, expected: Any, slack: int = 1

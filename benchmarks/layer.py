@@ -9,6 +9,7 @@ Exits with status 1 if a result is wrong, moe-jax fails to run, or nothing ran.
 """
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,17 @@ from typing import Any
 import jax
 from absl import flags
 
-from benchmarks import baselines, command, devices, method, output, shapes, sweep, workload_file
+from benchmarks import (
+    baselines,
+    command,
+    devices,
+    method,
+    output,
+    pytorch,
+    shapes,
+    sweep,
+    workload_file,
+)
 from benchmarks.command import Flags, UsageError
 from benchmarks.entry import PARTS, Entry
 from benchmarks.routings import BUILT_IN, Routing
@@ -123,6 +134,8 @@ def main(argv: Sequence[str]) -> int:
     names = baselines.default_names()
     if options.baselines is not None:
         names = options.baselines and sweep.names("baselines", options.baselines, baselines.NAMES)
+    if pytorch.MODULES.keys() & names:  # JAX would keep most of the memory from them.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     entries = (_entries_from_flags if options.input_file is None else _entries_from_file)(options)
     runner = Runner(
         options.backend,

@@ -67,12 +67,6 @@ def _add(table: output.Output, entry: Entry, outcome: tuning.Outcome) -> None:
     table.add(problem, row)
 
 
-def _notice(text: str) -> None:
-    """Outcomes have their rows, so this prints only what else happened."""
-    if "µs" not in text:
-        devices.say(text)
-
-
 def main(argv: Sequence[str]) -> int:
     definers = shapes.define_flags, _define_flags, output.define_flags
     options, _ = command.parse(argv, __doc__, *definers)
@@ -94,7 +88,7 @@ def main(argv: Sequence[str]) -> int:
                 train=share.is_training,
                 table=path,
                 budget_seconds=options.budget,
-                progress=_notice,
+                progress=devices.say,
                 on_outcome=functools.partial(_add, table, entry),
             )
         except Exception as error:  # One layer's failure must not cost the others.

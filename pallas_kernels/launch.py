@@ -9,6 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.varying import vary_like
 
+MEMBER = "member"  # The axis over the blocks of a cluster.
+
 _interpreter = jax.make_user_context(None)
 
 
@@ -30,21 +32,23 @@ def launch(
     name: str,
     outputs: Any,
     blocks: int,
+    cluster: int = 1,
     warpgroups: int = 1,
     scratch: Mapping[str, Any] | None = None,
     approx_math: bool = False,
     auto_barriers: bool = True,
+    dependent: bool = True,
 ) -> Any:
     """Runs `body(inputs, outputs, **scratch)` over the axes "block" and "warpgroup".
 
     `inputs` is a pytree of arrays and `outputs` one of `jax.ShapeDtypeStruct`s; `body` gets the
-    same trees, holding references.
+    same trees, holding references. With a `cluster`, each "block" is that many, along `MEMBER`.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_leaves, output_tree = jax.tree.flatten(outputs)
 
     def kernel(*refs: Any, **scratch_refs: Any) -> None:
-        if not interpreting():
+        if dependent and not interpreting():
             # Dependent launch: a kernel is set up while the one before it still runs. It must
             # not touch global memory before this wait.
             plgpu.griddepcontrol_wait()
@@ -60,6 +64,8 @@ def launch(
         scratch_types=scratch or {},
         grid=(blocks,),
         grid_names=("block",),
+        cluster=(cluster,) if cluster > 1 else (),
+        cluster_names=(MEMBER,) if cluster > 1 else (),
         num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name=name,

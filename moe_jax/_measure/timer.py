@@ -31,9 +31,9 @@ class Timing(NamedTuple):
         return Timing(self.microseconds / calls, by_kernel)
 
 
-def measure(program: Callable[[], Any]) -> Timing:
+def measure(program: Callable[[], Any], gpu_runs: int = GPU_RUNS) -> Timing:
     if jax.default_backend() == "gpu":
-        return summarize(trace(program))
+        return summarize(trace(program, gpu_runs))
     jax.block_until_ready(program())
     return Timing(statistics.median(_host_microseconds(program) for _ in range(HOST_RUNS)), {})
 
@@ -61,18 +61,18 @@ def _host_microseconds(program: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def trace(program: Callable[[], Any]) -> list[list[Kernel]]:
-    """The kernels of each of `GPU_RUNS` runs, in order of their start.
+def trace(program: Callable[[], Any], runs: int) -> list[list[Kernel]]:
+    """The kernels of each run, in order of their start.
 
     The host's clock would add the launch, which is as long as a whole layer at a few tokens.
     """
     for _ in range(2):
         jax.block_until_ready(program())
     options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            for _ in range(GPU_RUNS):
+            for _ in range(runs):
                 jax.block_until_ready(program())
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     kernels = (
@@ -83,7 +83,7 @@ def trace(program: Callable[[], Any]) -> list[list[Kernel]]:
         if "Stream" in line.name
         for event in line.events
     )
-    return split_runs(kernels, GPU_RUNS)
+    return split_runs(kernels, runs)
 
 
 def split_runs(unsorted: Iterable[Kernel], runs: int) -> list[list[Kernel]]:

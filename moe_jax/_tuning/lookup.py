@@ -1,6 +1,7 @@
 """Which table is in use, and the plan that a call gets. Nothing here times anything."""
 
 import functools
+import itertools
 import math
 import os
 from pathlib import Path
@@ -14,6 +15,7 @@ from moe_jax._tuning.table import Table, TableError
 from moe_jax._warnings import warn_once
 
 VARIABLE = "MOE_JAX_TUNING"
+SHIPPED = Path(__file__).with_name("h100.json")
 BUCKETS = (*range(1, 16), *(2**power for power in range(4, 14)))
 
 _chosen: tuple[Path, Table] | None = None  # By `use_table`.
@@ -21,9 +23,12 @@ _chosen: tuple[Path, Table] | None = None  # By `use_table`.
 
 def plan_for(job: Job, rows: int) -> Plan:
     """For `rows` (token, choice) pairs."""
-    path, table = _chosen or _automatic(os.environ.get(VARIABLE, ""), default_path())
-    tokens = math.ceil(rows / job.top_k)
-    for count in tokens, next((bucket for bucket in BUCKETS if bucket >= tokens), tokens):
+    setting, tokens = os.environ.get(VARIABLE, ""), math.ceil(rows / job.top_k)
+    tables = [_chosen or _automatic(setting, default_path())]
+    if not _is_off(setting):
+        tables.append(_shipped(SHIPPED))
+    counts = tokens, next((bucket for bucket in BUCKETS if bucket >= tokens), tokens)
+    for (path, table), count in itertools.product(tables, counts):
         try:
             return table.find(job, count) or job.heuristic(rows)
         except KeyError:
@@ -76,6 +81,11 @@ def _automatic(setting: str, path: Path) -> tuple[Path, Table]:
             "Call moe_jax.tuning.use_table() in every process to share it."
         )
         return path, Table()
+    return path, _read_or_warn(path)
+
+
+@functools.cache
+def _shipped(path: Path) -> tuple[Path, Table]:
     return path, _read_or_warn(path)
 
 

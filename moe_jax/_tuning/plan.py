@@ -36,6 +36,7 @@ class Plan:
 class Job:
     """All that the best plan depends on, except the number of tokens."""
 
+    backend: str
     device: str
     weights: str  # Their dtype, or their format with its options.
     experts: int

@@ -1,37 +1,55 @@
 """A greedy walk from the heuristic's plan: the form, then the widths, then the other fields."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
+from moe_jax._measure.timer import Timing
 from moe_jax._tuning.plan import Job, Plan
 from pallas_kernels import Choices, Tactic
 
-# Gives each plan's time, or infinity if it is wrong or cannot run. It is asked for a whole round
-# at once, so that it can compile them side by side.
-type Measure = Callable[[Sequence[Plan]], Iterable[float]]
+FAILED = Timing(math.inf, {})  # Of a plan that is wrong or cannot run.
+_WORTH_A_CHANGE = 0.99  # Of a kernel's time. Less would only chase noise.
+
+# It is asked for a whole round at once, so that it can compile the plans side by side.
+type Measure = Callable[[Sequence[Plan]], Iterable[Timing]]
 
 
-def search(job: Job, rows: int, measure: Measure) -> dict[Plan, float]:
+def search(job: Job, tokens: int, measure: Measure) -> dict[Plan, float]:
     """The time of each plan that was tried, starting with the heuristic's."""
-    times: dict[Plan, float] = {}
+    timings: dict[Plan, Timing] = {}
 
-    def fastest(plans: Sequence[Plan]) -> Plan:
-        untried = [plan for plan in dict.fromkeys(plans) if plan not in times]
-        times.update(zip(untried, measure(untried), strict=True))
-        return min(plans, key=times.__getitem__)
+    def run(plans: Sequence[Plan]) -> None:
+        untried = [plan for plan in dict.fromkeys(plans) if plan not in timings]
+        timings.update(zip(untried, measure(untried), strict=True))
+
+    def kernel_time(plan: Plan, name: str) -> float:
+        return timings[plan].by_kernel.get(f"moe_{name}", timings[plan].microseconds)
 
     def improve(plan: Plan, options: Callable[[Choices, Tactic], Iterable[Tactic]]) -> Plan:
-        """Changes one matmul at a time, and then all at once to what was best for each."""
-        changes: Mapping[str, list[Plan]] = {
-            name: [plan.replace({name: t}) for t in options(choices, plan.tactics[name])]
-            for name, choices in job.matmuls.items()
+        """Each kernel is timed by itself, so one trial changes every matmul that has an option."""
+        others = {
+            name: [t for t in options(job.matmuls[name], tactic) if t != tactic]
+            for name, tactic in plan.tactics.items()
         }
-        best_single = fastest([plan, *(each for plans in changes.values() for each in plans)])
-        winners = {name: fastest([plan, *plans]).tactics[name] for name, plans in changes.items()}
-        return fastest([best_single, plan.replace(winners)])
+        trials = [
+            plan.replace({name: each[i] for name, each in others.items() if i < len(each)})
+            for i in range(max(map(len, others.values())))
+        ]
+        run([plan, *trials])
+        winners = {}
+        for name in others:
+            best = min([plan, *trials], key=lambda trial: kernel_time(trial, name))
+            if kernel_time(best, name) < _WORTH_A_CHANGE * kernel_time(plan, name):
+                winners[name] = best.tactics[name]
+        return plan.replace(winners)
 
+    rows = tokens * job.top_k
     plan, forms = job.heuristic(rows), job.matmuls["up"].forms
     place = forms.index(plan.form)
-    plan = fastest([plan, *(job.heuristic(rows, f) for f in forms[max(0, place - 1) : place + 2])])
+    # No expert has more rows than there are tokens, so a tile that holds them all is tall enough.
+    end = place + (1 if plan.form.tile_rows >= tokens else 2)
+    run([plan, *(job.heuristic(rows, form) for form in forms[max(0, place - 1) : end])])
+    plan = min(timings, key=lambda each: timings[each].microseconds)
     plan = improve(plan, lambda choices, t: (choices.tactic(t.form, w) for w in choices.widths))
-    improve(plan, lambda choices, t: choices.variants(t.form, t.tile_columns))
-    return times
+    run([improve(plan, lambda choices, t: choices.variants(t.form, t.tile_columns))])
+    return {plan: timing.microseconds for plan, timing in timings.items()}

@@ -15,7 +15,7 @@ from pallas_kernels import Tactic
 VERSION = 1
 MAX_BYTES = 2**26
 _JOB_FIELDS = (
-    *("device", "weights", "experts", "top_k"),
+    *("backend", "device", "weights", "experts", "top_k"),
     *("hidden", "intermediate", "up_matrices", "is_training"),
 )
 

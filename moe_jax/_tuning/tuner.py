@@ -18,7 +18,8 @@ from moe_jax._experts import Experts, checked_experts
 from moe_jax._functions import experts_problem
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._tuning import lookup
-from moe_jax._tuning.bucket import Bucket, Outcome, OutOfTimeError
+from moe_jax._tuning.bench import Bench, OutOfTimeError
+from moe_jax._tuning.bucket import Bucket, Outcome
 from moe_jax._tuning.table import entry_for, merge
 
 # Powers of two go first, in case the budget runs out.
@@ -56,7 +57,7 @@ def tune(
       table: The file to add to. By default, the one that is read automatically.
       budget_seconds: After this long, nothing more starts, and the bucket in hand is dropped.
       progress: Is given a line of text for each count.
-      on_outcome: Is given each outcome as soon as it is stored.
+      on_outcome: Is given each outcome as soon as it is stored, in place of its line of progress.
 
     Returns:
       The outcomes of the counts that this call finished.
@@ -83,6 +84,7 @@ def tune(
         )
 
     job = hopper.job_of(experts, int(top_k), dtype, bool(train))
+    bench = Bench(job, experts, resolve_activation(activation), jnp.dtype(dtype), deadline)
     path = lookup.default_path() if table is None else Path(table).expanduser()
     stored, outcomes = merge(path), list[Outcome]()  # A file that cannot be written is refused now.
     for index, count in enumerate(map(int, counts)):
@@ -90,11 +92,8 @@ def tune(
         if stored.has(job, count):
             progress(f"{heading} already in {path}")
             continue
-        bucket = Bucket(
-            job, experts, resolve_activation(activation), jnp.dtype(dtype), count, deadline
-        )
         try:
-            plan, outcome = bucket.tune()
+            plan, outcome = Bucket(bench, count).tune()
         except OutOfTimeError:
             advice = "to go on from here" if outcomes else "with a larger budget"
             progress(f"{heading} out of time. Tune again {advice}.")
@@ -105,9 +104,12 @@ def tune(
             "heuristic_microseconds": round(before, 2) if math.isfinite(before) else None,
         }
         stored = merge(path, entry_for(job, count, plan, **notes))
-        progress(f"{heading} {before:,.1f} to {outcome.microseconds:,.1f} µs, {outcome.tactics}")
         outcomes.append(outcome)
-        if on_outcome is not None:
+        if on_outcome is None:
+            progress(
+                f"{heading} {before:,.1f} to {outcome.microseconds:,.1f} µs, {outcome.tactics}"
+            )
+        else:
             on_outcome(outcome)
     lookup.use_table(path)
     return outcomes

@@ -1,6 +1,7 @@
 """The tactics that a matmul can run with. They do not depend on how many rows it has."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from pallas_kernels.common import Gpu
@@ -9,7 +10,7 @@ from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding
 
 # The decode form's tile heights. Taller ones leave too little shared memory for stages.
 _DECODE_ROWS = 16, 32, 48, 64, 96, 128, 160
-_LARGE_ROWS = 128
+_LARGE = Form(128, False)
 _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
 _MIN_BAND_TILES = 24
@@ -29,13 +30,13 @@ class Choices:
     @property
     def forms(self) -> list[Form]:
         """From the one for the fewest rows per expert to the one for the most."""
-        decode, large = [Form(rows, True) for rows in _DECODE_ROWS], Form(_LARGE_ROWS, False)
+        decode = [Form(rows, True) for rows in _DECODE_ROWS]
         if self.is_training:
-            return [large]
+            return [_LARGE]
         if self.coding.kind == "fp8":
-            return [Form(CHUNK, False), large]
+            return [Form(CHUNK, False), _LARGE]
         # Each decoded weight should serve as many rows as the registers allow.
-        return decode if self.coding.is_packed else [*decode, large]
+        return decode if self.coding.is_packed else [*decode, _LARGE]
 
     @property
     def widths(self) -> list[int]:
@@ -66,6 +67,10 @@ class Choices:
             yield self._filled(dataclasses.replace(usual, depth=usual.depth // 2))
         if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
             yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _SHORT_BANDS)
+        if form == _LARGE:
+            yield dataclasses.replace(usual, multicast=2)
+        elif form == self.forms[0] and math.ceil(self.shape[1] / usual.depth) % 2 == 0:
+            yield dataclasses.replace(usual, split_k=2)
 
     @property
     def tactics(self) -> list[Tactic]:

@@ -17,6 +17,7 @@ from pallas_kernels.matmul.loops import loop_for
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Ring, specialize
 from pallas_kernels.matmul.schedule import Schedule, Tile
+from pallas_kernels.matmul.split import Split
 from pallas_kernels.matmul.store import Staging, Store, zero_rows_from
 from pallas_kernels.matmul.tactic import Tactic
 from pallas_kernels.matmul.weights import FP8_BLOCK
@@ -80,21 +81,36 @@ def launch_matmul(
     staging: Any = None,
 ) -> Any:
     """`outputs` is a pytree of shapes. By default, staging buffers have the first one's dtype."""
-    loop_type, columns = loop_for(operands), operands.columns
+    loop_type, columns, is_split = loop_for(operands), operands.columns, tactic.split_k > 1
+    tiles = len(operands.table.expert) * pl.cdiv(columns, tactic.tile_columns)
+    clusters = min(gpu.sms // tactic.cluster, pl.cdiv(tiles, tactic.multicast))
 
     def body(
-        operands: Operands, out: Any, *, staging_smem: Ref, barriers: Any, **smem: Any
+        operands: Operands,
+        outs: Any,
+        *,
+        staging_smem: Ref,
+        barriers: Any,
+        written: Ref,
+        **smem: Any,
     ) -> None:
-        consumer, starts_gmem = lax.axis_index("warpgroup"), operands.group_starts
+        (out, partials_gmem), consumer = outs, lax.axis_index("warpgroup")
         ring = Ring(tactic.stages, operands.copies_rows, **barriers)
         loop = loop_type(operands, tactic, ring, **smem)
         schedule = Schedule(operands.table, tactic, columns)
 
+        def load(i: jax.Array) -> None:
+            start = functools.partial(loop.load, i * loop.steps, schedule.tile(i))
+            if tactic.multicast == 1:
+                start(False)
+            else:
+                lax.cond(schedule.shares_weights(i), lambda: start(True), lambda: start(False))
+
         def produce() -> None:
             tiles = schedule.tile_count()
-            pl.loop(0, tiles)(lambda i: loop.load(i * loop.steps, schedule.tile(i)))
+            pl.loop(0, tiles)(load)
             ring.close(tiles * loop.steps)
-            if starts_gmem is not None:
+            if (starts_gmem := operands.group_starts) is not None:
                 zero_rows_from(starts_gmem[starts_gmem.shape[0] - 1], out.values)
 
         def consume() -> None:
@@ -104,21 +120,33 @@ def launch_matmul(
             def _(i: jax.Array) -> None:
                 tile = schedule.tile(i)
                 products = loop.multiply(i * loop.steps, tile, consumer)
-                finish(epilogue, tile, products, Staging(staging_smem, consumer), out)
+
+                def store(sums: list[jax.Array]) -> None:
+                    finish(epilogue, tile, sums, Staging(staging_smem, consumer), out)
+
+                if is_split:
+                    Split(tactic, consumer, partials_gmem, written).add_up(i, tile, products, store)
+                else:
+                    store(products)
 
         specialize(produce, consume, tactic)
 
-    return launch(
+    partials = Split.partials(tactic, len(operands.weights), clusters) if is_split else None
+    results, _ = launch(
         body,
         loop_type.prepare(operands),
         name=name,
-        outputs=outputs,
-        blocks=min(gpu.sms, len(operands.table.expert) * pl.cdiv(columns, tactic.tile_columns)),
+        outputs=(outputs, partials),
+        blocks=clusters,
+        cluster=tactic.cluster,
+        dependent=tactic.dependent,
         warpgroups=tactic.consumers + 1,
         scratch={
             "staging_smem": staging or Staging.scratch(tactic, jax.tree.leaves(outputs)[0].dtype),
+            "written": Split.barrier(tactic) if is_split else None,
             **loop_type.scratch(operands, tactic),
         },
         approx_math=True,
         auto_barriers=False,
     )
+    return results

@@ -1,6 +1,7 @@
 """Which output tiles a persistent block works on, and in what order."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.launch import MEMBER
 from pallas_kernels.matmul.tactic import Tactic
 from pallas_kernels.tiles import TileTable
 
@@ -45,15 +47,29 @@ class Schedule:
     def _column_tiles(self) -> jax.Array:
         return jnp.int32(pl.cdiv(self.columns, self.tactic.tile_columns))
 
+    @property
+    def _total(self) -> jax.Array:
+        return self.table_gmem.live_tiles[0] * self._column_tiles
+
     def tile_count(self) -> jax.Array:
         """How many tiles this block works on."""
-        total = self.table_gmem.live_tiles[0] * self._column_tiles
-        return divide_up(total - lax.axis_index("block"), lax.axis_size("block"))
+        turns = divide_up(self._total, self.tactic.multicast)
+        return divide_up(turns - lax.axis_index("block"), lax.axis_size("block"))
 
-    def tile(self, i: jax.Array) -> Tile:
-        """This block's i-th tile."""
+    def shares_weights(self, i: jax.Array) -> jax.Array:
+        """Whether the i-th tiles of all the cluster's blocks multiply by the same weights."""
+        first, *others = (self.tile(i, member) for member in range(self.tactic.multicast))
+        are_alike = ((t.expert == first.expert) & (t.column == first.column) for t in others)
+        return functools.reduce(jnp.logical_and, are_alike)
+
+    def tile(self, i: jax.Array, member: int | None = None) -> Tile:
+        """The i-th tile of this block, or of another `member` of its cluster."""
         tile_rows, band_tiles = self.tactic.tile_rows, jnp.int32(self.tactic.band_tiles)
         position = lax.axis_index("block") + i * lax.axis_size("block")
+        if (cluster := self.tactic.multicast) > 1:
+            position = position * cluster + (lax.axis_index(MEMBER) if member is None else member)
+            # A cluster moves in step, so a block with no tile left repeats its neighbour's.
+            position = jnp.minimum(position, self._total - 1)
         # An expert's work is contiguous, so this entry belongs to the right expert.
         entry = lax.div(position, self._column_tiles)
         expert, first_tile, expert_rows = (field[entry] for field in self.table_gmem[1:])

@@ -6,7 +6,7 @@ in a few lines of JAX, what the PTX does.
 
 from pallas_kernels.ptx.counting import claim, count
 from pallas_kernels.ptx.fp8 import fp8_product
-from pallas_kernels.ptx.indexing import put, take
+from pallas_kernels.ptx.indexing import fence_cluster, put, take
 from pallas_kernels.ptx.pairs import (
     load_words,
     mask_and_flip,
@@ -34,6 +34,7 @@ __all__ = [
     "claim",
     "copy_rows",
     "count",
+    "fence_cluster",
     "fence_copied_rows",
     "finish_wgmma",
     "fp8_product",

@@ -73,6 +73,18 @@ def put(ref_gmem: Ref, *indices: jax.Array, values: jax.Array, layout: Layout) -
     store(ref_gmem, arrays)
 
 
+@builder.with_twin(lambda: None)
+def fence_cluster() -> None:
+    """Orders a warpgroup's loads and stores with a cluster barrier, where one thread arrives."""
+
+    @plgpu.inline_mgpu()
+    def fence(_: Any) -> None:
+        mgpu.utils.inline_ptx("fence.acq_rel.cluster;")
+        mgpu.warpgroup_barrier()
+
+    fence()
+
+
 def _vector_length(layout: Layout) -> int:
     native = layout.to_mgpu()
     return native.vector_length if isinstance(native, mgpu.TiledLayout) else native.vec_size

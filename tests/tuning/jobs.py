@@ -7,7 +7,7 @@ from moe_jax._tuning.table import entry_for
 from pallas_kernels import DENSE
 from tests.support.targets import H100
 
-JOB = Job("NVIDIA H100 80GB HBM3", "bfloat16", 64, 8, 2048, 1024, 2, False, H100, DENSE)
+JOB = Job("hopper", "NVIDIA H100 80GB HBM3", "bfloat16", 64, 8, 2048, 1024, 2, False, H100, DENSE)
 
 
 def plan_with(form_index, job=JOB):

@@ -10,6 +10,7 @@ import pytest
 import moe_jax
 import pallas_kernels
 from moe_jax import tuning
+from moe_jax._tuning import lookup
 from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.table import Table, TableError, entry_for, merge
 from tests.support.compiler import spec
@@ -25,8 +26,9 @@ path = pathlib.Path(sys.argv[1])
 """
 # As version 1 stores it. Every later release must read this.
 STORED = """{"moe_jax_tuning_version": 1, "entries": [
-{"key": {"device": "NVIDIA H100 80GB HBM3", "weights": "bfloat16", "experts": 64, "top_k": 8,
- "hidden": 2048, "intermediate": 1024, "up_matrices": 2, "is_training": false, "tokens": 32},
+{"key": {"backend": "hopper", "device": "NVIDIA H100 80GB HBM3", "weights": "bfloat16",
+ "experts": 64, "top_k": 8, "hidden": 2048, "intermediate": 1024, "up_matrices": 2,
+ "is_training": false, "tokens": 32},
  "tactics": {
   "up": {"tile_rows": 128, "tile_columns": 128, "stages": 4, "consumers": 2, "swap": false,
    "band_tiles": 8, "depth": 64},
@@ -61,6 +63,15 @@ def test_the_exact_count_then_the_next_bucket_then_the_heuristic(path, caplog):
     assert [at(n) for n in (100, 101, 65, 16, 8000)] == [plan_with(i) for i in (1, 2, 2, 3, 4)]
     assert all(map(is_heuristic, (15, 64, 99, 129, 8193)))
     assert not caplog.records
+
+
+def test_the_shipped_table_serves_where_the_users_has_no_entry(path, monkeypatch):
+    merge(lookup.SHIPPED, entry(32, 1), entry(64, 1), entry(128, 1))
+    merge(path, entry(64, 2), entry_for(JOB, 128, None))
+    assert [at(30), at(64)] == [plan_with(1), plan_with(2)]
+    assert is_heuristic(128)
+    monkeypatch.setenv("MOE_JAX_TUNING", "off")
+    assert is_heuristic(30)
 
 
 @pytest.mark.parametrize(

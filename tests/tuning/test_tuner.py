@@ -14,7 +14,8 @@ from benchmarks import tune as tune_command
 from moe_jax import tuning
 from moe_jax._backends import hopper, reference
 from moe_jax._measure import timer, trial
-from moe_jax._tuning import bucket
+from moe_jax._measure.timer import Timing
+from moe_jax._tuning import bench, bucket
 from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.search import search
 from moe_jax._tuning.table import Table
@@ -33,7 +34,7 @@ def pretend(monkeypatch):
             return y * factor_of(plan)
 
         monkeypatch.setattr(hopper, "run", run)
-        monkeypatch.setattr(bucket.Bucket, "_time", lambda _, plan: time_of(plan))
+        monkeypatch.setattr(bucket.Bucket, "_time", lambda _, plan, runs: Timing(time_of(plan), {}))
 
     monkeypatch.setattr(trial, "CALLS", 1)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # The other tests want theirs.
@@ -49,53 +50,57 @@ def tuned_plan(tokens):
 def test_the_search_finds_the_best_of_each_matmul_in_a_few_rounds(is_training):
     job, rounds = dataclasses.replace(JOB, is_training=is_training), []
 
+    def cost(name, tactic):
+        band, width = (1, 128) if name == "down" else (8, 64)
+        return 100 + abs(tactic.tile_columns - width) + 10 * (tactic.band_tiles != band)
+
     def measure(plans):
         rounds.append(plans)
         for plan in plans:
-            costs = (t.tile_columns + abs(t.band_tiles - 8) / 1e3 for t in plan.tactics.values())
-            yield sum(costs) + 1e3 * plan.form.swap
+            costs = {f"moe_{name}": cost(name, tactic) for name, tactic in plan.tactics.items()}
+            yield Timing(sum(costs.values()) + 1e4 * plan.form.swap, costs)
 
-    times = search(job, 8 * 1000, measure)
+    times = search(job, 1000, measure)
     best = min(times, key=times.get)
     assert job.allows(best)
-    assert {(t.swap, t.tile_columns, t.band_tiles) for t in best.tactics.values()} == {
-        (False, 64, 8)
-    }
-    assert len(times) == sum(map(len, rounds)) < 6 * len(best.tactics) + 3
-    assert sum(map(bool, rounds)) <= 5
+    assert {cost(name, tactic) for name, tactic in best.tactics.items()} == {100}
+    assert not best.form.swap
+    assert len(times) == sum(map(len, rounds)) <= 12
+    assert sum(map(bool, rounds)) <= 4
 
 
 def test_only_a_right_plan_can_win_and_finished_buckets_are_not_redone(pretend, caplog):
     def factor_of(plan):
-        if plan.down.stages < 16:
+        if plan.form.tile_rows == 32:
             raise RuntimeError("no room\nfor this")
-        return math.nan if plan.form.tile_rows == 32 else 1
+        return math.nan if plan.down.tile_columns == 128 else 1
 
     pretend(lambda plan: plan.up.stages + plan.down.stages - plan.form.tile_rows / 4, factor_of)
-    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[3])
-    plan = tuned_plan(3)
-    assert outcome.tactics == str(plan) == "up 16x64x64T/s6/b12800, down 16x64x64T/s22/b12800"
-    assert (outcome.microseconds, outcome.heuristic_microseconds) == (24, 30)
-    assert (outcome.tried, outcome.rejected) == (4, 2)
+    experts = random_experts(2, 128, 64)
+    (outcome,) = tuning.tune(experts, 1, tokens=[17])
+    plan = plan_for(hopper.job_of(experts, 1, jnp.bfloat16, False), 17)
+    assert outcome.tactics == str(plan) == "up 16x64x64T/s6/b6400, down 16x64x64T/s11/b12800"
+    assert (outcome.microseconds, outcome.heuristic_microseconds) == (13, 30)
+    assert (outcome.tried, outcome.rejected) == (5, 2)
     assert "no room" in caplog.text
     assert "its error is nan" in caplog.text
 
     lines = []
-    assert tuning.tune(random_experts(2), 1, tokens=[3], progress=lines.append) == []
+    assert tuning.tune(experts, 1, tokens=[17], progress=lines.append) == []
     assert "already in" in lines[0]
 
 
 def test_a_lucky_time_does_not_displace_the_heuristic(pretend):
     luck = iter([100, 50])
     pretend(lambda plan: next(luck, 100 if plan.form.tile_rows == 16 else 99))
-    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[3])
-    assert (outcome.tactics, tuned_plan(3).form.tile_rows) == ("heuristic", 16)
+    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[17])
+    assert (outcome.tactics, tuned_plan(17).form.tile_rows) == ("heuristic", 16)
 
 
 def test_the_budget_drops_the_bucket_in_hand_and_keeps_the_others(pretend, monkeypatch, path):
     pretend(lambda plan: 1)
     now, lines = [0], []
-    monkeypatch.setattr(bucket.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(bench.time, "monotonic", lambda: now[0])
     settings = {"progress": lines.append, "on_outcome": lambda _: now.insert(0, 61)}
     outcomes = tuning.tune(random_experts(2), 1, tokens=[3, 4, 5], budget_seconds=60, **settings)
     assert [outcome.tokens for outcome in outcomes] == [3]
@@ -103,18 +108,39 @@ def test_the_budget_drops_the_bucket_in_hand_and_keeps_the_others(pretend, monke
     assert lines[-1].startswith("[2/3] 4 tokens: out of time")
 
 
+def test_the_smallest_counts_share_their_programs_but_not_their_work(pretend, monkeypatch):
+    traced, live_rows = [], set()
+
+    def time_of(self, plan, runs):
+        live_rows.update(int((ids >= 0).sum()) for ids, _ in self._arguments[1])
+        return Timing(1, {})
+
+    pretend(None, lambda plan: traced.append(plan) or 1)
+    monkeypatch.setattr(bucket.Bucket, "_time", time_of)
+    outcomes = tuning.tune(random_experts(2), 1, tokens=[1, 7, 16])
+    assert len(traced) == outcomes[0].tried > 1
+    assert live_rows == {1, 7, 16}
+
+
 def test_the_command(pretend, tmp_path, capsys):
     pretend(lambda plan: 100 - plan.form.tile_rows)
-    flags = ["--experts=4", "--ep=2", "--top_k=1", "--hidden=64", "--intermediate=64", "--tokens=6"]
+    flags = [
+        "--experts=4",
+        "--ep=2",
+        "--top_k=1",
+        "--hidden=64",
+        "--intermediate=64",
+        "--tokens=34",
+    ]
     flags.append(f"--table={tmp_path}/own.json")
     assert tune_command.main([*flags, f"--output={tmp_path}/rows.csv"]) == 0
     with open(tmp_path / "rows.csv", encoding="utf-8-sig") as file:
         rows = [
-            (row["tokens"], row["implementation"], row["microseconds"])
+            (row["tokens"], row["implementation"], float(row["microseconds"]))
             for row in csv.DictReader(file)
         ]
-    assert rows == [("6", "heuristic", "84"), ("6", "tuned", "68")]
-    assert tuned_plan(3).form.tile_rows == 32
+    assert rows == [("34", "heuristic", 84), ("34", "tuned", 68)]
+    assert tuned_plan(17).form.tile_rows == 32
     assert tune_command.main(flags) == 0
     assert "already in" in capsys.readouterr().out
 
@@ -126,16 +152,16 @@ def test_the_command_refuses_bad_flags_before_it_starts(flags):
 
 
 def test_rotating_buffers_and_a_failed_timing(pretend, monkeypatch):
-    def time_of(self, plan):
+    def time_of(self, plan, runs):
         assert len(self._arguments[0]) == 2
         if plan.form.tile_rows == 32:
             raise RuntimeError("The profiler saw no kernels")
-        return 1
+        return Timing(1, {})
 
     pretend(None)
     monkeypatch.setattr(bucket.Bucket, "_time", time_of)
     monkeypatch.setattr(bucket.rotation, "copies_for", lambda *_: 2)
-    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[3])
+    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[17])
     assert (outcome.tactics, outcome.rejected) == ("heuristic", 1)
 
 

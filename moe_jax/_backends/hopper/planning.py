@@ -41,6 +41,7 @@ def job_of(experts: Experts, top_k: int, dtype: DTypeLike, is_training: bool) ->
             weights += f"/{weight_format.group_size or 'all'}" + "+zero" * weight_format.zero_point
     is_one_by_one = not is_training and any(map(has_static_scale, ups))
     return Job(
+        backend="hopper",
         device=current_device().name,
         weights=weights,
         experts=experts.num_experts,

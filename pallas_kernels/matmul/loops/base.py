@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.common import SWIZZLE_BYTES, Ref, row_tiling
+from pallas_kernels.launch import MEMBER
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Copy, Ring
 from pallas_kernels.matmul.schedule import Tile
@@ -59,22 +61,30 @@ class MainLoop(abc.ABC):
         return {
             "x_smem": plgpu.SMEM(x_shape, dtype, transforms=row_tiling(dtype)),
             "weights_smem": weights,
-            "barriers": Ring.barriers(tactic.stages, copies, tactic.consumers),
+            "barriers": Ring.barriers(tactic, copies),
         }
 
     @property
     def steps(self) -> int:
-        """Steps per tile. Where the last one passes the end of `x`, it reads zeros."""
-        return len(self.operands.terms) * pl.cdiv(self.operands.x.shape[1], self.tactic.depth)
+        """This block's steps per tile. Where the last one passes the end of `x`, it reads zeros."""
+        per_term = pl.cdiv(self.operands.x.shape[1], self.tactic.depth)
+        assert per_term % self.tactic.split_k == 0
+        return len(self.operands.terms) * per_term // self.tactic.split_k
 
-    def load(self, first_step: jax.Array, tile: Tile) -> None:
+    @property
+    def skipped_steps(self) -> jax.Array | int:
+        """Those that the cluster's earlier blocks take."""
+        return lax.axis_index(MEMBER) * self.steps if self.tactic.split_k > 1 else 0
+
+    def load(self, first_step: jax.Array, tile: Tile, is_multicast: bool) -> None:
         """The producer starts all of a tile's steps."""
         terms = self.operands.terms
         steps = self.steps // len(terms)
         for i, term in enumerate(terms):
-            dataclasses.replace(self, operands=term)._load_term(first_step + i * steps, tile)
+            loop = dataclasses.replace(self, operands=term)
+            loop._load_term(first_step + i * steps, tile, is_multicast)
 
-    def _load_term(self, first_step: jax.Array, tile: Tile) -> None:
+    def _load_term(self, first_step: jax.Array, tile: Tile, is_multicast: bool) -> None:
         x_gmem, (parts, height, width) = self.operands.x, self.x_smem.shape[1:]
         rows = None
         if self.operands.copies_rows:
@@ -82,13 +92,13 @@ class MainLoop(abc.ABC):
 
         @pl.loop(0, self.steps)
         def _(i: jax.Array) -> None:
-            step, depth = first_step + i, i * self.tactic.depth
+            step, depth = first_step + i, (self.skipped_steps + i) * self.tactic.depth
             stage = self.ring.stage(step)
-            copies = list(self.weight_copies(tile, depth, stage))
+            weights, x_smem = self.weight_copies(tile, depth, stage), self.x_smem.at[stage]
             if rows is not None:
-                self.ring.fill(step, copies, (x_gmem, rows, depth, self.x_smem.at[stage]))
+                self.ring.fill(step, weights, is_multicast, rows=(x_gmem, rows, depth, x_smem))
                 return
-            for part in range(parts):
-                source = x_gmem.at[pl.ds(tile.row, height), pl.ds(depth + part * width, width)]
-                copies.append((source, self.x_smem.at[stage, part]))
-            self.ring.fill(step, copies)
+            spans = (pl.ds(depth + part * width, width) for part in range(parts))
+            sources = (x_gmem.at[pl.ds(tile.row, height), span] for span in spans)
+            tiles = [(source, x_smem.at[part]) for part, source in enumerate(sources)]
+            self.ring.fill(step, weights, is_multicast, tiles)

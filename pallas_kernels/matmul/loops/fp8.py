@@ -46,9 +46,9 @@ class Fp8Loop(MainLoop):
         offsets = consumer * CHUNK + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
         rows = operands.source_rows(tile, offsets, PER_ROW)
 
-        def scales_of(block: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        def scales_of(step: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
             """Of the rows, and of each span. An axis with a single scale repeats it."""
-            x_scales_gmem = operands.x_scales
+            x_scales_gmem, block = operands.x_scales, self.skipped_steps + step
             assert x_scales_gmem is not None
             of_rows = ptx.take(x_scales_gmem, rows, _clamp(block, x_scales_gmem, 1), layout=PER_ROW)
             of_spans = []
@@ -58,18 +58,18 @@ class Fp8Loop(MainLoop):
                 of_spans.append(gmem[tile.expert, _clamp(block, gmem, 1), _clamp(across, gmem, 2)])
             return of_rows, of_spans
 
-        def accumulate(block: jax.Array, carry: Any) -> Any:
+        def accumulate(step: jax.Array, carry: Any) -> Any:
             totals, product, (row_scales, span_scales) = carry
             factors = [row_scales * scale for scale in span_scales]
-            stage = self.ring.acquire(first_step + block)
+            stage = self.ring.acquire(first_step + step)
             # A step early to hide the loads, but after `acquire`, whose fence would wait for them.
-            next_scales = scales_of(block + 1)
+            next_scales = scales_of(step + 1)
             x_smem = self.x_smem.at[stage, 0, pl.ds(consumer * CHUNK, CHUNK)]
             for j, (i, column) in enumerate(spans):
                 weights_smem = self.weights_smem.at[stage, i, pl.ds(column, width)]
                 product = ptx.fp8_product(product, x_smem, weights_smem)
                 if j == len(spans) - 1:
-                    self.ring.release(first_step + block)
+                    self.ring.release(first_step + step)
                 totals[j] += product * along(factors[j], product.shape, 0)
             return totals, product, next_scales
 

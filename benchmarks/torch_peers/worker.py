@@ -1,8 +1,6 @@
-"""The layer on PyTorch's `_grouped_mm`, with compiled glue. `pytorch.py` runs this file.
+"""Times one PyTorch baseline. `benchmarks/pytorch.py` calls `main` in a process of its own."""
 
-It imports neither JAX nor moe-jax, so that any Python with PyTorch can run it.
-"""
-
+import importlib
 import json
 import sys
 import time
@@ -12,55 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
-
-
-def _gelu(x: Any) -> Any:
-    return functional.gelu(x, approximate="tanh")
-
-
-def _clamped_swiglu(gate: Any, up: Any) -> Any:
-    gate = gate.clamp(max=7)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
-
-
-_ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    "swiglu": lambda gate, up: functional.silu(gate) * up,
-    "geglu": lambda gate, up: _gelu(gate) * up,
-    "clamped_swiglu": _clamped_swiglu,
-    "relu": functional.relu,
-    "relu2": lambda up: functional.relu(up).square(),
-    "gelu": _gelu,
-    "silu": functional.silu,
-    "identity": lambda up: up,
-}
-
-
-def _layer(activation: Callable[..., Any], ids: Any, arrays: dict[str, Any]) -> Any:
-    x, w_down = arrays["x"], arrays["w_down"]
-    experts, order = ids.flatten().sort(stable=True)
-    every_expert = torch.arange(len(w_down), dtype=ids.dtype, device=ids.device)
-    ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    # The gathers are in float32, so that their gradients are summed in it.
-    rows = x.float()[order // ids.shape[1]].to(x.dtype)
-    projected = torch._grouped_mm(rows, arrays["w_in"], offs=ends).float()
-    if "b_in" in arrays:
-        projected = projected + arrays["b_in"].float()[experts]
-    hidden = activation(*projected.split(w_down.shape[1], dim=1)).to(x.dtype)
-    rows = torch._grouped_mm(hidden, w_down, offs=ends)
-    places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=ids.device))
-    picks = rows[places.view(ids.shape)].float()
-    if "b_down" in arrays:
-        picks = picks + arrays["b_down"].float()[ids]
-    if "weights" in arrays:
-        picks = picks * arrays["weights"][..., None]
-    return picks.sum(1).to(x.dtype)
 
 
 def _program(arrays: dict[str, Any], settings: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     """Runs every routing, and returns the last one's output and any gradients."""
-    layer, activation = torch.compile(_layer, dynamic=False), _ACTIVATIONS[settings["activation"]]
-    calls = []
+    peer = importlib.import_module(f"{__package__}.{settings['module']}")
+    layer, calls = peer.build(settings["activation"], arrays), []
     for index, ids in enumerate(arrays.pop("ids")):
         own = {name: a[index].clone() if name == "weights" else a for name, a in arrays.items()}
         calls.append(
@@ -68,7 +23,7 @@ def _program(arrays: dict[str, Any], settings: dict[str, Any]) -> Callable[[], d
         )
 
     def step(ids: Any, own: dict[str, Any]) -> dict[str, Any]:
-        y = layer(activation, ids, own)
+        y = layer(ids, own)
         if not settings["train"]:
             return {"y": y}
         gradients = torch.autograd.grad(y, list(own.values()), own["x"].detach())
@@ -110,7 +65,9 @@ def _on_host(program: Callable[[], Any], runs: int) -> tuple[Any, list[Any]]:
     return results, spans
 
 
-def main(folder: Path, settings: dict[str, Any]) -> None:
+def main() -> None:
+    folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
+
     def load(array: np.ndarray) -> Any:
         tensor = torch.from_numpy(array).to(settings["device"])
         return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
@@ -120,16 +77,12 @@ def main(folder: Path, settings: dict[str, Any]) -> None:
             (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
         )
 
-    with np.load(folder / "operands.npz") as file:
-        program = _program({name: load(file[name]) for name in file}, settings)
+    files = sorted((folder / "operands").iterdir())
+    program = _program({file.stem: load(np.load(file)) for file in files}, settings)
     if settings["device"] == "cuda":
         results, spans = _on_gpu(program, settings["runs"], settings["cuda_graphs"])
     else:
         results, spans = _on_host(program, settings["runs"])
-    arrays: Any = {name: save(tensor) for name, tensor in results.items()}
-    np.savez(folder / "results.npz", **arrays)
+    for name, tensor in results.items():
+        np.save(folder / "results" / name, save(tensor))
     (folder / "kernels.json").write_text(json.dumps(spans))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

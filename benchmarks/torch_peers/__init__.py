@@ -1,0 +1,1 @@
+"""The PyTorch baselines. They import neither JAX nor moe-jax, so any PyTorch can run them."""

@@ -1,0 +1,90 @@
+"""Random operands for a job, and the programs that run plans on them."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moe_jax._activations import Activation
+from moe_jax._backends import hopper, reference
+from moe_jax._experts import Experts
+from moe_jax._measure import rotation, trial
+from moe_jax._tuning.plan import Job, Plan
+
+# Fewer tokens are padded to this many, which go to no expert. The matmuls have the same work to
+# do, and all those counts can share their compiled programs.
+_LEAST_TOKENS = 16
+
+
+class OutOfTimeError(Exception):
+    """The budget ran out in the middle of a bucket."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    job: Job
+    experts: Experts
+    activation: Activation
+    dtype: jnp.dtype
+    deadline: float  # On `time.monotonic`'s clock.
+    _compiled: dict[Any, Future[Any]] = dataclasses.field(default_factory=dict)
+
+    def operands(self, tokens: int) -> tuple[jax.Array, list[Any], Experts]:
+        """x, a routing for each call, and the experts."""
+        rng, job, padded = np.random.default_rng(0), self.job, max(tokens, _LEAST_TOKENS)
+
+        def route() -> tuple[np.ndarray, np.ndarray]:
+            ids = trial.uniform_ids(rng, padded, job.experts, job.top_k).astype(np.int32)
+            ids[tokens:] = -1
+            return ids, trial.routing_weights(rng, padded, job.top_k)
+
+        routes = jax.device_put([route() for _ in range(self._calls)])
+        return trial.normal(0, (padded, job.hidden), self.dtype), routes, self.experts
+
+    @functools.cached_property
+    def reference(self) -> Callable[..., Any]:
+        step = self._step(lambda *a: reference.apply_experts(*a, self.activation, False, 1.0))
+        return jax.jit(
+            lambda x, *rest: step(x.astype(jnp.float32), *rest), compiler_options=trial.RUN_ONCE
+        )
+
+    def compile(self, plans: Sequence[Plan], arguments: tuple[Any, ...]) -> list[Future[Any]]:
+        """All compiling ends before this returns, or it would delay the launches that are timed."""
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for plan in plans:
+                if (plan, shapes) not in self._compiled:
+                    self._compiled[plan, shapes] = self._start_compiling(plan, arguments, pool)
+        return [self._compiled[plan, shapes] for plan in plans]
+
+    def check_deadline(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTimeError
+
+    @functools.cached_property
+    def _calls(self) -> int:
+        """Every call of a program keeps its gradients, which are as large as the experts."""
+        affordable = rotation.free_bytes() // 4 // rotation.bytes_in(self.experts)
+        return min(trial.CALLS, max(affordable, 1)) if self.job.is_training else trial.CALLS
+
+    def _step(self, layer: trial.Layer) -> Any:
+        return trial.with_gradients(layer) if self.job.is_training else layer
+
+    def _start_compiling(self, plan: Plan, arguments: Any, pool: ThreadPoolExecutor) -> Future[Any]:
+        """Tracing stays on this thread: it holds the GIL, and JAX's settings are per thread."""
+        self.check_deadline()
+        step = self._step(lambda *a: hopper.run(*a, self.activation, False, plan, plan))
+        try:
+            lowered = jax.jit(trial.in_sequence(step)).lower(*arguments)
+        except Exception as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        return pool.submit(lowered.compile)
