@@ -20,6 +20,7 @@ from pallas_kernels.quantize import quantize_rows
 from pallas_kernels.rounding import Rounding, Rows
 from pallas_kernels.sort import MAX_EXPERTS, sort_by_expert
 from pallas_kernels.tiles import (
+    OneToken,
     Sorted,
     TileTable,
     busy_expert_rows,
@@ -38,6 +39,7 @@ __all__ = [
     "Coding",
     "Form",
     "Gpu",
+    "OneToken",
     "Operands",
     "Quantized",
     "Rounding",

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import ptx
 from pallas_kernels.common import WARPGROUP, Ref, full, iota, strided
 from pallas_kernels.launch import launch
+from pallas_kernels.tiles import OneToken
 
 _VECTOR = 8  # 16 bytes a thread.
 _BLOCK_COLUMNS = WARPGROUP * _VECTOR
@@ -15,7 +16,9 @@ _ROWS_IN_FLIGHT = 8
 
 
 @jax.jit
-def combine(rows: jax.Array, row_of_pair: jax.Array, weights: jax.Array | None) -> jax.Array:
+def combine(
+    rows: jax.Array, row_of_pair: jax.Array | OneToken, weights: jax.Array | None
+) -> jax.Array:
     """Returns y[t] = Σⱼ weights[t, j] · rows[row_of_pair[t, j]], summed in float32 in order of j.
 
     Args:

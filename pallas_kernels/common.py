@@ -41,6 +41,11 @@ class Gpu:
     smem_bytes: int  # The most that one block may use.
     l2_bytes: int
 
+    def resident_clusters(self, size: int) -> int:
+        """How many clusters of `size` blocks run at once, with a block to an SM."""
+        # A cluster lies within one group of 14 to 18 SMs, which only pairs always fill.
+        return max(1, (self.sms if size <= 2 else self.sms * 15 // 16) // size)
+
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -43,14 +43,14 @@ def launch(
 
     `inputs` is a pytree of arrays and `outputs` one of `jax.ShapeDtypeStruct`s; `body` gets the
     same trees, holding references. With a `cluster`, each "block" is that many, along `MEMBER`.
+    A `dependent` kernel is set up while the one before it still runs.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_leaves, output_tree = jax.tree.flatten(outputs)
 
     def kernel(*refs: Any, **scratch_refs: Any) -> None:
         if dependent and not interpreting():
-            # Dependent launch: a kernel is set up while the one before it still runs. It must
-            # not touch global memory before this wait.
+            # It must not touch global memory before this wait.
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
         input_refs = jax.tree.unflatten(input_tree, refs[: len(input_leaves)])

@@ -4,6 +4,7 @@ Rows are sorted by expert, and each expert's rows are padded to whole tiles, so 
 mixes experts. Experts with no rows get no tiles. Padding rows hold anything, even NaN.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -18,6 +19,33 @@ class TileTable(NamedTuple):
     expert: jax.Array
     first_tile: jax.Array  # Of that expert.
     expert_rows: jax.Array  # The expert's rows in all its tiles, without padding.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OneToken:
+    """Stands for each field of `Sorted`, when choice j is the first row of tile j.
+
+    One token's experts differ, so a sort would only cost a launch. The forward matmuls and the
+    combine take this.
+    """
+
+    expert: jax.Array  # int32 [k], as the token chose them.
+    experts: int = dataclasses.field(metadata={"static": True})
+    tile_rows: int = dataclasses.field(metadata={"static": True})
+
+    def is_expert(self, choice: jax.Array) -> jax.Array:
+        return (choice >= 0) & (choice < self.experts)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of `row_of_pair`."""
+        return 1, self.expert.shape[0]
+
+    def __getitem__(self, pair: tuple[jax.Array, jax.Array | int]) -> jax.Array:
+        """An entry of `row_of_pair`."""
+        _, choice = pair
+        return jnp.where(self.is_expert(self.expert[choice]), choice * self.tile_rows, -1)
 
 
 class Sorted(NamedTuple):

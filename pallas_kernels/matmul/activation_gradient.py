@@ -4,6 +4,7 @@ The first saves the activation's arguments. The second brings the output's gradi
 the down projection, and its epilogue takes it on through the activation.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,13 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core.primitives import add_jaxvals_p
 
 from pallas_kernels import ptx
-from pallas_kernels.common import PER_ROW, Gpu, shaped
+from pallas_kernels.common import PER_ROW, Gpu, full, shaped
 from pallas_kernels.matmul.epilogue import Activation, Epilogue
 from pallas_kernels.matmul.kernel import launch_matmul
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.store import Staging
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
+
 
 # Columns that the gradient's epilogue takes at a time: a whole chunk would spill registers.
 _PIECE = 32
@@ -76,30 +78,31 @@ def activation_gradient(
     (rows, columns), dtype = operands.output_shape(tactic), operands.x.dtype
 
     def finish(
-        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
+        epilogue: Epilogue, tile: Tile, products: list[jax.Array], rewrite_saved: Any, out: Any
     ) -> None:
         share, dots = epilogue.share_of(tile), jnp.float32(0)
+        (scales,) = epilogue.scale_rows(
+            share, [full((CHUNK, _PIECE), jnp.float32(1), plgpu.Layout.WGMMA)]
+        )
 
-        def load_saved(offset: int) -> list[jax.Array]:
-            # A piece past the edge has a gradient of zero; it must only not read out of bounds.
-            column = jnp.minimum(share.column + offset, columns - _PIECE)
-            at = pl.ds(share.row, CHUNK), pl.ds(column, _PIECE)
-            return [
-                plgpu.load(saved_gmem.at[at], layout=plgpu.Layout.WGMMA, optimized=False)
-                for saved_gmem in epilogue.operands.saved
-            ]
+        def pull_back(gradient: jax.Array, *saved: jax.Array) -> list[jax.Array]:
+            nonlocal dots
+            gradient, saved = ptx.not_before_here((gradient, saved))
+            arguments = (array.astype(jnp.float32) for array in saved)
+            result, *of_arguments = _value_and_vjp(activation, gradient * scales, *arguments)
+            dots += (gradient * result).sum(1)
+            results = [array.astype(dtype) for array in (*of_arguments, result * scales)]
+            dots, results = lax.optimization_barrier((dots, results))
+            return results
 
-        saved = load_saved(0)
-        for offset in range(0, tactic.tile_columns, _PIECE):
-            chunk, start = divmod(offset, CHUNK)
-            gradient = products[chunk][:, start : start + _PIECE]
-            result, *slopes = _value_and_slopes(activation, *(a.astype(jnp.float32) for a in saved))
-            dots = lax.optimization_barrier(dots + (gradient * result).sum(1))
-            gradient, result = epilogue.scale_rows(share, [gradient, result])
-            pieces = [*(gradient * slope for slope in slopes), result]
-            targets = [*out.of_arguments, out.scaled_activation]
-            saved = load_saved(offset + _PIECE)  # Before the stores, to overlap them.
-            staging.send_together(pieces, targets, share.row, share.column + offset)
+        def change(i: int, saved: list[jax.Array]) -> list[jax.Array]:
+            pieces = (
+                pull_back(*(array[:, start : start + _PIECE] for array in (products[i], *saved)))
+                for start in range(0, CHUNK, _PIECE)
+            )
+            return [jnp.concatenate(parts, axis=1) for parts in zip(*pieces, strict=True)]
+
+        rewrite_saved(share, change, [*out.of_arguments, out.scaled_activation])
         own_rows = share.row + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
         column_tile = lax.div(tile.column, jnp.int32(tactic.tile_columns))
         ptx.put(out.of_scales, own_rows, column_tile, values=dots, layout=PER_ROW)
@@ -107,25 +110,31 @@ def activation_gradient(
     like_saved = shaped((rows, columns), dtype)
     of_scales = shaped((rows, pl.cdiv(columns, tactic.tile_columns)), jnp.float32)
     outputs = ActivationGradient((like_saved,) * len(operands.saved), like_saved, of_scales)
-    staging = Staging.scratch(tactic, dtype, buffers=len(operands.saved) + 1, width=_PIECE)
+    # Each stage must also hold a chunk of all the results, however narrow the tile is.
+    stage_bytes = (len(operands.saved) + 1) * tactic.tile_rows * CHUNK * dtype.itemsize
+    tactic = dataclasses.replace(tactic, stages=min(tactic.stages, gpu.smem_bytes // stage_bytes))
     result: ActivationGradient = launch_matmul(
-        operands, tactic, gpu, finish, outputs, "moe_activation_gradient", staging
+        operands, tactic, gpu, finish, outputs, "moe_activation_gradient"
     )
     return result
 
 
-def _value_and_slopes(activation: Activation, *arguments: jax.Array) -> list[jax.Array]:
-    """The activation, and its derivative by each argument, in operations that Mosaic can lower."""
+def _value_and_vjp(
+    activation: Activation, gradient: jax.Array, *arguments: jax.Array
+) -> list[jax.Array]:
+    """The activation, and `gradient` pulled back to each argument, in operations that Mosaic can lower."""
 
-    def differentiate(*arguments: jax.Array) -> list[jax.Array]:
+    def differentiate(gradient: jax.Array, *arguments: jax.Array) -> list[jax.Array]:
         value, pull_back = jax.vjp(activation, *arguments)
-        return [value, *pull_back(jnp.ones_like(value))]
+        return [value, *pull_back(gradient)]
 
     with jax.disable_jit():  # For a flat list of equations.
-        traced = jax.make_jaxpr(differentiate)(*arguments)
+        traced = jax.make_jaxpr(differentiate)(gradient, *arguments)
     # Autodiff adds with a primitive of its own, which Mosaic lacks.
     equations = [
         equation.replace(primitive=lax.add_p) if equation.primitive is add_jaxvals_p else equation
         for equation in traced.eqns
     ]
-    return jax.core.eval_jaxpr(traced.jaxpr.replace(eqns=equations), traced.consts, *arguments)
+    return jax.core.eval_jaxpr(
+        traced.jaxpr.replace(eqns=equations), traced.consts, gradient, *arguments
+    )

@@ -14,6 +14,7 @@ _LARGE = Form(128, False)
 _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
 _MIN_BAND_TILES = 24
+_SPLITS, _MIN_SPLIT_INPUTS = (2, 4), 1024  # Adding up takes as long as a few hundred inputs.
 _SHORT_BANDS = 1, 8  # With one tile to a band, tiles run along the columns first.
 
 
@@ -67,10 +68,15 @@ class Choices:
             yield self._filled(dataclasses.replace(usual, depth=usual.depth // 2))
         if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
             yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _SHORT_BANDS)
-        if form == _LARGE:
-            yield dataclasses.replace(usual, multicast=2)
-        elif form == self.forms[0] and math.ceil(self.shape[1] / usual.depth) % 2 == 0:
-            yield dataclasses.replace(usual, split_k=2)
+        yield from self.splits(usual)
+
+    def splits(self, tactic: Tactic) -> list[Tactic]:
+        """`tactic` with each `split_k` that leaves a block enough to do, the largest last."""
+        if self.is_training or tactic.form != self.forms[0]:  # Taller tiles are seldom few.
+            return []
+        steps = math.ceil(self.shape[1] / tactic.depth)
+        sizes = (n for n in _SPLITS if steps % n == 0 and self.shape[1] >= n * _MIN_SPLIT_INPUTS)
+        return [dataclasses.replace(tactic, split_k=size) for size in sizes]
 
     @property
     def tactics(self) -> list[Tactic]:

@@ -42,23 +42,19 @@ def shortfall(coding: Coding, dtype: DTypeLike) -> float:
 
 
 def operands(
-    coding: Coding,
-    depth: int,
-    dtype: DTypeLike,
-    words_of: Callable[[int], jax.Array],
-    group_of: Callable[[int], dict[str, jax.Array]],
+    coding: Coding, dtype: DTypeLike, words: list[jax.Array], groups: list[dict[str, jax.Array]]
 ) -> Iterator[list[jax.Array]]:
-    """Decodes `depth` inputs, and yields 64 at a time as `ptx.wgmma_from_registers` takes them.
+    """Decodes a step, and yields 64 at a time as `ptx.wgmma_from_registers` takes them.
 
-    `words_of` reads a block's codes, and `group_of` a group's `scales` and `zero_points`.
+    `words` has each block's codes, and `groups` each group's `scales` and `zero_points`.
     """
-    words_of = functools.cache(words_of)
-    decoder_of = functools.cache(lambda group: _DECODERS[coding.kind](**group_of(group)))
+    depth = len(words) * block_depth(coding)
+    decoder_of = functools.cache(lambda group: _DECODERS[coding.kind](**groups[group]))
 
     def pairs_at(first: int) -> jax.Array:
         block, in_block = divmod(first, block_depth(coding))
         decoder = decoder_of(first // (coding.group or depth))
-        pairs = decoder(words_of(block), in_block // _SLOT_DEPTH)
+        pairs = decoder(words[block], in_block // _SLOT_DEPTH)
         if dtype == jnp.bfloat16:
             return pairs
         return ptx.pairs_to_float16(pairs, shortfall(coding, jnp.bfloat16))

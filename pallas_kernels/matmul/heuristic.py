@@ -23,10 +23,18 @@ def choose_tactic(choices: Choices, rows: int, form: Form | None = None) -> Tact
     is_short = choices.coding.kind == "dense" and form.tile_rows <= 96
     active_experts = experts * (1 - (1 - 1 / experts) ** rows)
     row_tiles = max(active_experts, rows / form.tile_rows)
+
+    def tiles(width: int) -> float:
+        return row_tiles * math.ceil(columns / width)
+
     suitable = (
         width
         for width in choices.widths
         if not (is_short and width * choices.matrices > 128)
-        and row_tiles * math.ceil(columns / width) >= 0.75 * choices.gpu.sms
+        and tiles(width) >= 0.75 * choices.gpu.sms
     )
-    return choices.tactic(form, next(suitable, choices.widths[-1]))
+    tactic = choices.tactic(form, next(suitable, choices.widths[-1]))
+
+    # Half of the SMs keep memory busy, but decoding wants nearly all.
+    most = choices.gpu.sms * (0.9 if choices.coding.is_packed else 0.5) / tiles(tactic.tile_columns)
+    return [tactic, *(split for split in choices.splits(tactic) if split.split_k <= most)][-1]

@@ -16,15 +16,16 @@ from pallas_kernels.matmul.epilogue import Activation, Epilogue
 from pallas_kernels.matmul.loops import loop_for
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Ring, specialize
-from pallas_kernels.matmul.schedule import Schedule, Tile
+from pallas_kernels.matmul.schedule import Tile, schedule_for
 from pallas_kernels.matmul.split import Split
 from pallas_kernels.matmul.store import Staging, Store, zero_rows_from
 from pallas_kernels.matmul.tactic import Tactic
 from pallas_kernels.matmul.weights import FP8_BLOCK
 from pallas_kernels.rounding import E4M3, Rounding, Rows
 
-# Turns a consumer's share of a tile, as a main loop returns it, into stores to the outputs.
-type Finish = Callable[[Epilogue, Tile, list[jax.Array], Staging, Any], None]
+# Turns a consumer's share of a tile, as a main loop returns it, into stores through that loop's
+# outlet to the outputs.
+type Finish = Callable[[Epilogue, Tile, list[jax.Array], Any, Any], None]
 
 
 @functools.partial(
@@ -72,81 +73,49 @@ def tiled_matmul(
 
 
 def launch_matmul(
-    operands: Operands,
-    tactic: Tactic,
-    gpu: Gpu,
-    finish: Finish,
-    outputs: Any,
-    name: str,
-    staging: Any = None,
+    operands: Operands, tactic: Tactic, gpu: Gpu, finish: Finish, outputs: Any, name: str
 ) -> Any:
-    """`outputs` is a pytree of shapes. By default, staging buffers have the first one's dtype."""
-    loop_type, columns, is_split = loop_for(operands), operands.columns, tactic.split_k > 1
+    """`outputs` is a pytree of shapes. Staging buffers have the first one's dtype."""
+    loop_type, columns = loop_for(operands), operands.columns
     tiles = len(operands.table.expert) * pl.cdiv(columns, tactic.tile_columns)
-    clusters = min(gpu.sms // tactic.cluster, pl.cdiv(tiles, tactic.multicast))
+    clusters = min(gpu.resident_clusters(tactic.split_k), tiles)
 
-    def body(
-        operands: Operands,
-        outs: Any,
-        *,
-        staging_smem: Ref,
-        barriers: Any,
-        written: Ref,
-        **smem: Any,
-    ) -> None:
+    def body(operands: Operands, outs: Any, *, barriers: Any, written: Ref, **smem: Any) -> None:
         (out, partials_gmem), consumer = outs, lax.axis_index("warpgroup")
         ring = Ring(tactic.stages, operands.copies_rows, **barriers)
         loop = loop_type(operands, tactic, ring, **smem)
-        schedule = Schedule(operands.table, tactic, columns)
-
-        def load(i: jax.Array) -> None:
-            start = functools.partial(loop.load, i * loop.steps, schedule.tile(i))
-            if tactic.multicast == 1:
-                start(False)
-            else:
-                lax.cond(schedule.shares_weights(i), lambda: start(True), lambda: start(False))
+        schedule = schedule_for(operands.table, tactic, columns)
+        epilogue = Epilogue(operands, tactic, consumer)
+        split = Split(tactic, consumer, partials_gmem, written)
 
         def produce() -> None:
-            tiles = schedule.tile_count()
-            pl.loop(0, tiles)(load)
-            ring.close(tiles * loop.steps)
+            count = schedule.each_tile(lambda i, tile: loop.load(i * loop.ring_steps, tile))
+            ring.close(count * loop.ring_steps)
             if (starts_gmem := operands.group_starts) is not None:
                 zero_rows_from(starts_gmem[starts_gmem.shape[0] - 1], out.values)
 
-        def consume() -> None:
-            epilogue = Epilogue(operands, tactic, consumer)
+        def consume(i: jax.Array, tile: Tile) -> None:
+            first_step = i * loop.ring_steps
+            products = loop.multiply(first_step, tile, consumer)
+            outlet = loop.outlet(first_step, consumer)
+            split.add_up(i, tile, products, lambda sums: finish(epilogue, tile, sums, outlet, out))
 
-            @pl.loop(0, schedule.tile_count())
-            def _(i: jax.Array) -> None:
-                tile = schedule.tile(i)
-                products = loop.multiply(i * loop.steps, tile, consumer)
+        specialize(produce, lambda: schedule.each_tile(consume), tactic)
 
-                def store(sums: list[jax.Array]) -> None:
-                    finish(epilogue, tile, sums, Staging(staging_smem, consumer), out)
-
-                if is_split:
-                    Split(tactic, consumer, partials_gmem, written).add_up(i, tile, products, store)
-                else:
-                    store(products)
-
-        specialize(produce, consume, tactic)
-
-    partials = Split.partials(tactic, len(operands.weights), clusters) if is_split else None
     results, _ = launch(
         body,
         loop_type.prepare(operands),
         name=name,
-        outputs=(outputs, partials),
+        outputs=(outputs, Split.partials(tactic, len(operands.weights), clusters)),
         blocks=clusters,
-        cluster=tactic.cluster,
-        dependent=tactic.dependent,
+        cluster=tactic.split_k,
         warpgroups=tactic.consumers + 1,
         scratch={
-            "staging_smem": staging or Staging.scratch(tactic, jax.tree.leaves(outputs)[0].dtype),
-            "written": Split.barrier(tactic) if is_split else None,
-            **loop_type.scratch(operands, tactic),
+            "written": Split.barrier(tactic),
+            **loop_type.scratch(operands, tactic, jax.tree.leaves(outputs)[0].dtype),
         },
         approx_math=True,
         auto_barriers=False,
+        dependent=tactic.is_dependent,
     )
     return results

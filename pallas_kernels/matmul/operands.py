@@ -10,7 +10,7 @@ from pallas_kernels.common import NOWHERE, Layout, Ref
 from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.tactic import Tactic
 from pallas_kernels.matmul.weights import DENSE, Coding, Quantized, Transposed
-from pallas_kernels.tiles import TileTable
+from pallas_kernels.tiles import OneToken, TileTable
 
 
 class Operands(NamedTuple):
@@ -24,7 +24,7 @@ class Operands(NamedTuple):
     # One or two of [E, K, N] or of `Quantized` with one coding, or one `Transposed`. All multiply
     # the same rows.
     weights: tuple[Ref, ...]
-    table: TileTable
+    table: TileTable | OneToken
     biases: tuple[Ref | None, ...] = (None, None)  # [E, N], in the order of `weights`.
     row_scales: Ref | None = None  # float32 per sorted row, applied before the biases.
     gather: Ref | None = None  # For each sorted row, the row of `x` that it reads.
@@ -54,7 +54,7 @@ class Operands(NamedTuple):
         return w.shape[2]
 
     def output_shape(self, tactic: Tactic) -> tuple[int, int]:
-        padded_rows = len(self.table.expert) * tactic.tile_rows
+        padded_rows = self.table.expert.shape[0] * tactic.tile_rows
         return padded_rows if self.group_starts is None else len(self.x), self.columns
 
     @property
@@ -66,6 +66,8 @@ class Operands(NamedTuple):
         """The rows of `x` that these rows of `tile` read, or `NOWHERE` for padding."""
         if self.group_starts is not None:
             rows = self.group_starts[tile.expert] + tile.row_in_expert + offsets
+        elif isinstance(self.gather, OneToken):
+            rows = offsets  # Only the first is live.
         elif self.gather is not None:
             rows = ptx.take(self.gather, tile.row + offsets, layout=layout)
         else:

@@ -5,7 +5,6 @@ while the consumers store the last one.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,10 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.common import Ref
-from pallas_kernels.launch import MEMBER
 from pallas_kernels.matmul.tactic import Tactic
 
 type Copy = tuple[Ref, Ref]  # A source in global memory, and a target in shared memory.
+
+# Copied rows cannot signal a barrier. The producer does it for them, this many steps later, when
+# they have most likely landed. Any lag over stages - 2 would deadlock.
+_LAG = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,48 +33,33 @@ class Ring:
     emptied: Ref  # Keeps the producer from overwriting a stage that wgmma still reads.
 
     @staticmethod
-    def barriers(tactic: Tactic, copies: int) -> dict[str, Any]:
+    def barriers(stages: int, copies: int, consumers: int) -> dict[str, Any]:
         """For steps of `copies` copies each, of either kind."""
-        emptied: Any = plgpu.Barrier
-        if tactic.multicast > 1:  # A multicast overwrites that stage in every block.
-            emptied = functools.partial(plgpu.ClusterBarrier, collective_axes=(MEMBER,))
         return {
-            "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=tactic.stages),
-            "emptied": emptied(num_arrivals=tactic.consumers, num_barriers=tactic.stages),
+            "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            "emptied": plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
         }
 
     def stage(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, jnp.int32(self.stages))
 
     def fill(
-        self,
-        step: jax.Array,
-        weights: Iterable[Copy],
-        is_multicast: bool,
-        tiles: Iterable[Copy] = (),
-        rows: tuple[Any, ...] | None = None,
+        self, step: jax.Array, copies: Iterable[Copy], rows: tuple[Any, ...] | None = None
     ) -> None:
-        """The producer starts a step's copies. TMA fills what lies past an edge with zeros.
-
-        If `is_multicast`, the cluster's blocks all want the same `weights`, and each loads a part.
-        The other operand comes as `tiles`, or as `rows`: the arguments of `ptx.copy_rows`.
-        """
+        """The producer starts a step's copies. `rows` has the arguments of `ptx.copy_rows`."""
         pl.when(step >= self.stages)(lambda: self._wait_emptied(step))
-        filled, axis = self.filled.at[self.stage(step)], MEMBER if is_multicast else None
-        for source, target in weights:
-            plgpu.copy_gmem_to_smem(source, target, filled, collective_axes=axis)
-        for source, target in tiles:
-            plgpu.copy_gmem_to_smem(source, target, filled)
+        for source, target in copies:  # TMA fills what lies past an array's edge with zeros.
+            plgpu.copy_gmem_to_smem(source, target, self.filled.at[self.stage(step)])
         if rows is not None:
             ptx.copy_rows(*rows)
-            ptx.wait_copied_rows(self._lag)
-            pl.when(step >= self._lag)(lambda: self._announce(step - self._lag))
+            ptx.wait_copied_rows(_LAG)
+            pl.when(step >= _LAG)(lambda: self._announce(step - _LAG))
 
     def close(self, steps: jax.Array) -> None:
         """The producer has started all its `steps`."""
         if self.copies_rows:
             ptx.wait_copied_rows(0)
-            pl.loop(jnp.maximum(steps - self._lag, 0), steps)(self._announce)
+            pl.loop(jnp.maximum(steps - _LAG, 0), steps)(self._announce)
         # Pallas requires that every phase of a barrier is awaited.
         pl.loop(jnp.maximum(steps - self.stages, 0), steps)(self._wait_emptied)
 
@@ -116,14 +103,6 @@ class Ring:
         totals = ptx.finish_wgmma(lax.fori_loop(0, steps, add, zeros))
         release_before(jnp.int32(steps))
         return totals
-
-    @property
-    def _lag(self) -> int:
-        """Copied rows cannot signal a barrier. The producer does it for them, this much later.
-
-        By then they have most likely landed. Any lag over stages - 2 would deadlock.
-        """
-        return self.stages // 2
 
     def _wait_emptied(self, step: jax.Array) -> None:
         plgpu.barrier_wait(self.emptied.at[self.stage(step)])

@@ -1,7 +1,7 @@
 """Which output tiles a persistent block works on, and in what order."""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import MEMBER
 from pallas_kernels.matmul.tactic import Tactic
-from pallas_kernels.tiles import TileTable
+from pallas_kernels.tiles import OneToken, TileTable
 
 
 class Tile(NamedTuple):
@@ -32,6 +31,9 @@ class Tile(NamedTuple):
         )
 
 
+type Work = Callable[[jax.Array, Tile], None]  # Also takes how many tiles came before this one.
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """Deals tiles to the blocks in turn: expert by expert, band by band, column by column.
@@ -47,29 +49,14 @@ class Schedule:
     def _column_tiles(self) -> jax.Array:
         return jnp.int32(pl.cdiv(self.columns, self.tactic.tile_columns))
 
-    @property
-    def _total(self) -> jax.Array:
-        return self.table_gmem.live_tiles[0] * self._column_tiles
+    def each_tile(self, work: Work) -> jax.Array:
+        """Calls `work` on this block's tiles in turn, and returns their number."""
+        count = _turns(self.table_gmem.live_tiles[0] * self._column_tiles)
+        pl.loop(0, count)(lambda i: work(i, self._tile_at(_position(i))))
+        return count
 
-    def tile_count(self) -> jax.Array:
-        """How many tiles this block works on."""
-        turns = divide_up(self._total, self.tactic.multicast)
-        return divide_up(turns - lax.axis_index("block"), lax.axis_size("block"))
-
-    def shares_weights(self, i: jax.Array) -> jax.Array:
-        """Whether the i-th tiles of all the cluster's blocks multiply by the same weights."""
-        first, *others = (self.tile(i, member) for member in range(self.tactic.multicast))
-        are_alike = ((t.expert == first.expert) & (t.column == first.column) for t in others)
-        return functools.reduce(jnp.logical_and, are_alike)
-
-    def tile(self, i: jax.Array, member: int | None = None) -> Tile:
-        """The i-th tile of this block, or of another `member` of its cluster."""
+    def _tile_at(self, position: jax.Array) -> Tile:
         tile_rows, band_tiles = self.tactic.tile_rows, jnp.int32(self.tactic.band_tiles)
-        position = lax.axis_index("block") + i * lax.axis_size("block")
-        if (cluster := self.tactic.multicast) > 1:
-            position = position * cluster + (lax.axis_index(MEMBER) if member is None else member)
-            # A cluster moves in step, so a block with no tile left repeats its neighbour's.
-            position = jnp.minimum(position, self._total - 1)
         # An expert's work is contiguous, so this entry belongs to the right expert.
         entry = lax.div(position, self._column_tiles)
         expert, first_tile, expert_rows = (field[entry] for field in self.table_gmem[1:])
@@ -85,6 +72,46 @@ class Schedule:
             live_rows=jnp.minimum(expert_rows - row_in_expert, tile_rows),
             column=lax.div(in_band, band_height) * self.tactic.tile_columns,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class OneTokenSchedule:
+    """Deals out the tiles of one token's choices, and skips those with no expert."""
+
+    token_gmem: OneToken
+    tactic: Tactic
+    columns: int
+
+    def each_tile(self, work: Work) -> jax.Array:
+        token, width, zero = self.token_gmem, self.tactic.tile_columns, jnp.int32(0)
+        column_tiles = jnp.int32(pl.cdiv(self.columns, width))
+
+        def run(turn: jax.Array, count: jax.Array) -> jax.Array:
+            choice, across = (op(_position(turn), column_tiles) for op in (lax.div, lax.rem))
+            row = pl.multiple_of(choice * token.tile_rows, token.tile_rows)
+            tile = Tile(token.expert[choice], row, zero, jnp.int32(1), across * width)
+            is_live = token.is_expert(tile.expert)
+            pl.when(is_live)(lambda: work(count, tile))
+            return count + is_live.astype(jnp.int32)
+
+        return lax.fori_loop(0, _turns(token.shape[1] * column_tiles), run, zero)
+
+
+def schedule_for(
+    table_gmem: TileTable | OneToken, tactic: Tactic, columns: int
+) -> Schedule | OneTokenSchedule:
+    if isinstance(table_gmem, OneToken):
+        return OneTokenSchedule(table_gmem, tactic, columns)
+    return Schedule(table_gmem, tactic, columns)
+
+
+def _turns(tiles: jax.Array) -> jax.Array:
+    """How many of `tiles` fall to this block."""
+    return divide_up(tiles - lax.axis_index("block"), lax.axis_size("block"))
+
+
+def _position(turn: jax.Array) -> jax.Array:
+    return lax.axis_index("block") + turn * lax.axis_size("block")
 
 
 def divide_up(dividend: jax.Array, divisor: int) -> jax.Array:

@@ -36,10 +36,14 @@ class Split:
     def partials(tactic: Tactic, matrices: int, clusters: int) -> Any:
         chunks = matrices * tactic.consumer_columns // CHUNK
         senders = clusters * tactic.consumers * _TURNS * (tactic.split_k - 1)
-        return shaped((senders, chunks, CHUNK, tactic.consumer_rows), jnp.float32)
+        return (
+            shaped((senders, chunks, CHUNK, tactic.consumer_rows), jnp.float32) if senders else None
+        )
 
     @staticmethod
     def barrier(tactic: Tactic) -> Any:
+        if tactic.split_k == 1:
+            return None
         return plgpu.ClusterBarrier(
             collective_axes=(MEMBER,), num_arrivals=tactic.consumers, num_barriers=_TURNS
         )
@@ -52,6 +56,9 @@ class Split:
         then: Callable[[list[jax.Array]], None],
     ) -> None:
         """For the cluster's i-th tile. Only its first block calls `then`, with the whole sums."""
+        if self.tactic.split_k == 1:
+            then(products)
+            return
         tactic, member, turn = self.tactic, lax.axis_index(MEMBER), lax.rem(i, jnp.int32(_TURNS))
         own = (lax.axis_index("block") * tactic.consumers + self.consumer) * _TURNS + turn
         first_sender = own * (tactic.split_k - 1)

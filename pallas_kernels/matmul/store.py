@@ -42,11 +42,11 @@ class Staging:
         self._smem, self._consumer, self._turns = staging_smem, consumer, itertools.count()
 
     @staticmethod
-    def scratch(tactic: Tactic, dtype: Any, buffers: int | None = None, width: int = CHUNK) -> Any:
+    def scratch(tactic: Tactic, dtype: Any) -> Any:
         if dtype == jnp.float32:  # Its pieces are wide enough to go straight from registers.
             return None
-        shape = tactic.consumers, buffers or tactic.staging_buffers, tactic.consumer_rows, width
-        return plgpu.SMEM(shape, dtype, transforms=row_tiling(dtype, width))
+        shape = tactic.consumers, tactic.staging_buffers, tactic.consumer_rows, CHUNK
+        return plgpu.SMEM(shape, dtype, transforms=row_tiling(dtype, CHUNK))
 
     def stage(self, values: jax.Array, transpose: bool) -> Ref:
         """Writes an accumulator-shaped array to the next buffer, and returns that."""
@@ -78,19 +78,6 @@ class Staging:
         is_inside = None if interpreting() else column < out_gmem.shape[1]
         plgpu.copy_smem_to_gmem(buffer_smem, target, predicate=is_inside)
 
-    def send_together(
-        self, pieces: list[jax.Array], outs_gmem: list[Ref], row: jax.Array, column: jax.Array
-    ) -> None:
-        """Stores a piece of each output, through a buffer each. Do not mix it with `send`."""
-        buffers_smem = [self._smem.at[self._consumer, i] for i in range(len(pieces))]
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for piece, buffer_smem in zip(pieces, buffers_smem, strict=True):
-            buffer_smem[...] = piece.astype(buffer_smem.dtype)
-        plgpu.commit_smem()
-        at = pl.ds(row, pieces[0].shape[0]), pl.ds(column, pieces[0].shape[1])
-        for buffer_smem, out_gmem in zip(buffers_smem, outs_gmem, strict=True):
-            plgpu.copy_smem_to_gmem(buffer_smem, out_gmem.at[at])
-
 
 @dataclasses.dataclass(frozen=True)
 class Store:
@@ -110,16 +97,21 @@ class Store:
             self._store(chunk, values)
 
     def _store(self, chunk: Tile, values: jax.Array) -> None:
-        is_mostly_padding = not self.tactic.swap and self.tactic.consumers == 1
+        # TMA would store the padding too. Tall, swapped tiles are full only with packed weights.
+        is_mostly_padding = self.tactic.tile_rows <= CHUNK or (
+            self.tactic.swap and not self.operands.coding.is_packed
+        )
         # Without padding, the rows after the live ones are the next expert's.
         has_no_padding = self.operands.group_starts is not None
         if self.out_gmem.values.dtype == jnp.float32:
             self._put_live_rows(chunk, values, plgpu.Layout.WGMMA)
         elif self.rule == "mx":
             self._store_mx(chunk, values)
-        elif has_no_padding or (is_mostly_padding and self.rule is None):
+        elif has_no_padding or is_mostly_padding:
             staged_smem = self.staging.stage(values, self.tactic.swap)
-            self._put_live_rows(chunk, plgpu.load(staged_smem, layout=_ROW_PIECES), _ROW_PIECES)
+            # Reading fp8 codes this way has bank conflicts, which so few rows can afford.
+            rows = plgpu.load(staged_smem, layout=_ROW_PIECES, optimized=self.rule is None)
+            self._put_live_rows(chunk, rows, _ROW_PIECES)
         else:
             self.staging.send(
                 values, self.out_gmem.values, chunk.row, chunk.column, self.tactic.swap

@@ -36,8 +36,7 @@ class Tactic:
         tile can be any multiple of 16 rows: the decode form, for few rows per expert.
       band_tiles: Row tiles of an expert that sweep over its columns together, sharing L2.
       depth: Inputs that a step covers: 64 for dense weights, 128 for fp8, else a multiple of 64.
-      multicast: Blocks that take neighbouring tiles as a cluster, and load their weights once.
-      split_k: Blocks that share each tile's inputs as a cluster, for when tiles are few.
+      split_k: Blocks that share each tile's inputs, as a cluster: for when tiles are few.
     """
 
     tile_rows: int
@@ -47,9 +46,7 @@ class Tactic:
     swap: bool
     band_tiles: int = 24
     depth: int = CHUNK
-    multicast: int = 1
     split_k: int = 1
-    dependent: bool = True
 
     def __post_init__(self) -> None:
         if self.swap:
@@ -69,15 +66,20 @@ class Tactic:
 
     @property
     def label(self) -> str:
-        """Rows × columns × depth, "T" if swapped, the stages, the band, and any cluster."""
+        """Rows × columns × depth, "T" if swapped, then the stages, the band and any split."""
         tile = f"{self.tile_rows}x{self.tile_columns}x{self.depth}{'T' * self.swap}"
-        sizes = {"m": self.multicast, "k": self.split_k}
-        cluster = "".join(f"/{letter}{size}" for letter, size in sizes.items() if size > 1)
-        return f"{tile}/s{self.stages}/b{self.band_tiles}{cluster}" + "/late" * (not self.dependent)
+        return f"{tile}/s{self.stages}/b{self.band_tiles}" + f"/k{self.split_k}" * (
+            self.split_k > 1
+        )
 
     @property
-    def cluster(self) -> int:
-        return self.multicast * self.split_k
+    def is_dependent(self) -> bool:
+        """Whether it is launched while the kernel before it still runs.
+
+        That hides the launch. But large batches, whose blocks must keep in step to share their
+        loads, then run slower.
+        """
+        return self.tile_rows < 128
 
     @property
     def consumer_rows(self) -> int:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.common import NOWHERE, ROW_TILING, SQUARE_TILING, Gpu, Ref, shaped
-from pallas_kernels.launch import MEMBER, launch
+from pallas_kernels.launch import launch
 from pallas_kernels.matmul.ring import Ring, specialize
 from pallas_kernels.matmul.schedule import Tile, divide_up
 from pallas_kernels.matmul.store import Staging
@@ -47,9 +47,7 @@ def weight_gradient(
       gpu: The card.
     """
     height, width = x.shape[1], padded.shape[1]
-    # A cluster's blocks lie along M, so they all read the same piece of `padded`.
-    cluster, tiles_down = tactic.multicast, pl.cdiv(height, tactic.tile_rows)
-    grid = experts, pl.cdiv(width, tactic.tile_columns), pl.cdiv(tiles_down, cluster)
+    grid = experts, pl.cdiv(width, tactic.tile_columns), pl.cdiv(height, tactic.tile_rows)
     tiles = grid[0] * grid[1] * grid[2]
 
     def body(
@@ -70,8 +68,6 @@ def weight_gradient(
 
             def run(i: jax.Array, first_step: jax.Array) -> jax.Array:
                 expert, across, down = _unravel(block + i * blocks, grid)
-                if cluster > 1:  # A block with no tile left repeats its neighbour's.
-                    down = jnp.minimum(down * cluster + lax.axis_index(MEMBER), tiles_down - 1)
                 row, size = pl.multiple_of(first_rows_gmem[expert], CHUNK), sizes_gmem[expert]
                 tile = Tile(expert, row, jnp.int32(0), size, across * tactic.tile_columns)
                 steps = divide_up(size, CHUNK)
@@ -92,8 +88,7 @@ def weight_gradient(
                 at = pl.ds(tile.row + i * CHUNK, CHUNK), pl.ds(tile.column, tactic.tile_columns)
                 stage = ring.stage(first_step + i)
                 copy = padded_gmem.at[at], padded_smem.at[stage]
-                gathered = x_gmem, rows, top, x_smem.at[stage]
-                ring.fill(first_step + i, [copy], cluster > 1, rows=gathered)
+                ring.fill(first_step + i, [copy], (x_gmem, rows, top, x_smem.at[stage]))
                 return next_rows
 
             lax.fori_loop(0, steps, fill, ptx.take(gather_gmem, tile.row + offsets, layout=layout))
@@ -121,17 +116,16 @@ def weight_gradient(
         outputs=shaped(
             (experts, width, height) if transpose else (experts, height, width), x.dtype
         ),
-        blocks=min(gpu.sms // cluster, tiles),
-        cluster=cluster,
-        dependent=tactic.dependent,
+        blocks=min(gpu.sms, tiles),
         warpgroups=tactic.consumers + 1,
         scratch={
             "x_smem": plgpu.SMEM(x_shape, x.dtype, transforms=ROW_TILING),
             "padded_smem": plgpu.SMEM(padded_shape, x.dtype, transforms=SQUARE_TILING),
             "staging_smem": Staging.scratch(tactic, x.dtype),
-            **Ring.barriers(tactic, copies=2),
+            **Ring.barriers(tactic.stages, copies=2, consumers=tactic.consumers),
         },
         auto_barriers=False,
+        dependent=tactic.is_dependent,
     )
     return result
 

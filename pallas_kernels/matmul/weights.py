@@ -35,7 +35,7 @@ class Coding:
 
     def groups_in(self, depth: int) -> int:
         """How many groups a step of `depth` inputs touches."""
-        return max(1, depth // (self.group or depth))
+        return -(-depth // (self.group or depth))
 
     def column_bytes(self, depth: int) -> int:
         """The most shared memory that a step needs for one column's codes and scales."""

@@ -6,7 +6,8 @@ in a few lines of JAX, what the PTX does.
 
 from pallas_kernels.ptx.counting import claim, count
 from pallas_kernels.ptx.fp8 import fp8_product
-from pallas_kernels.ptx.indexing import fence_cluster, put, take
+from pallas_kernels.ptx.indexing import prefetch, put, take
+from pallas_kernels.ptx.ordering import fence_cluster, not_before_here
 from pallas_kernels.ptx.pairs import (
     load_words,
     mask_and_flip,
@@ -42,7 +43,9 @@ __all__ = [
     "mask_and_flip",
     "multiply_add_pairs",
     "multiply_pairs",
+    "not_before_here",
     "pairs_to_float16",
+    "prefetch",
     "put",
     "row_offsets",
     "subtract_pairs",

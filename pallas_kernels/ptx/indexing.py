@@ -73,16 +73,17 @@ def put(ref_gmem: Ref, *indices: jax.Array, values: jax.Array, layout: Layout) -
     store(ref_gmem, arrays)
 
 
-@builder.with_twin(lambda: None)
-def fence_cluster() -> None:
-    """Orders a warpgroup's loads and stores with a cluster barrier, where one thread arrives."""
+@builder.with_twin(lambda *_, layout: None)
+def prefetch(ref_gmem: Ref, *indices: jax.Array, layout: Layout) -> None:
+    """Starts to cache `ref_gmem[indices]`, except where an index is out of bounds."""
+    arrays = _broadcast(indices, layout)
 
-    @plgpu.inline_mgpu()
-    def fence(_: Any) -> None:
-        mgpu.utils.inline_ptx("fence.acq_rel.cluster;")
-        mgpu.warpgroup_barrier()
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY_REF, [layout] * len(arrays)))
+    def start(_: Any, memref: Value, arrays: list[mgpu.FragmentedArray]) -> None:
+        for address, in_bounds in _places(memref, arrays):
+            mgpu.utils.inline_ptx("prefetch.global.L1 [$0];", address, predicate=in_bounds)
 
-    fence()
+    start(ref_gmem, arrays)
 
 
 def _vector_length(layout: Layout) -> int:

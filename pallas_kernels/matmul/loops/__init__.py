@@ -4,11 +4,14 @@ from pallas_kernels.matmul.loops.base import MainLoop
 from pallas_kernels.matmul.loops.dense import DenseLoop, TransposedLoop
 from pallas_kernels.matmul.loops.fp8 import Fp8Loop
 from pallas_kernels.matmul.loops.packed import PackedLoop
+from pallas_kernels.matmul.loops.saved import SavedLoop
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.weights import Transposed
 
 
 def loop_for(operands: Operands) -> type[MainLoop]:
+    if operands.saved:
+        return SavedLoop
     if isinstance(operands.weights[0], Transposed):
         return TransposedLoop
     if operands.coding.is_packed:

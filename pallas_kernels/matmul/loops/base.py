@@ -16,6 +16,7 @@ from pallas_kernels.launch import MEMBER
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Copy, Ring
 from pallas_kernels.matmul.schedule import Tile
+from pallas_kernels.matmul.store import Staging
 from pallas_kernels.matmul.tactic import Tactic
 
 
@@ -26,6 +27,7 @@ class MainLoop(abc.ABC):
     ring: Ring
     x_smem: Ref  # [stages, parts, tile_rows, 128 bytes]; the parts lie side by side in `x`.
     weights_smem: Any  # References, in the shape of what `weights_scratch` returned.
+    staging_smem: Ref
 
     @staticmethod
     def prepare(operands: Operands) -> Operands:
@@ -35,7 +37,12 @@ class MainLoop(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def weights_scratch(operands: Operands, tactic: Tactic) -> Any:
-        """A pytree of buffers for all stages. A step makes one copy per buffer and matrix."""
+        """A pytree of buffers for all stages."""
+
+    @staticmethod
+    def copies_per_buffer(operands: Operands) -> int:
+        """In each step."""
+        return len(operands.weights)
 
     @abc.abstractmethod
     def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
@@ -49,19 +56,20 @@ class MainLoop(abc.ABC):
         """
 
     @classmethod
-    def scratch(cls, operands: Operands, tactic: Tactic) -> dict[str, Any]:
+    def scratch(cls, operands: Operands, tactic: Tactic, out_dtype: Any) -> dict[str, Any]:
         dtype, weights = operands.x.dtype, cls.weights_scratch(operands, tactic)
         width = SWIZZLE_BYTES // dtype.itemsize
         parts = tactic.depth // width
         # Mosaic hides from TMA an axis that is just one part long, so a second would not be zero.
         assert parts == 1 or operands.x.shape[1] > width
         x_shape = tactic.stages, parts, tactic.tile_rows, width
-        copies = len(operands.weights) * len(jax.tree.leaves(weights))
+        copies = cls.copies_per_buffer(operands) * len(jax.tree.leaves(weights))
         copies += 1 if operands.copies_rows else parts
         return {
             "x_smem": plgpu.SMEM(x_shape, dtype, transforms=row_tiling(dtype)),
             "weights_smem": weights,
-            "barriers": Ring.barriers(tactic, copies),
+            "staging_smem": Staging.scratch(tactic, out_dtype),
+            "barriers": Ring.barriers(tactic.stages, copies, tactic.consumers),
         }
 
     @property
@@ -73,18 +81,26 @@ class MainLoop(abc.ABC):
 
     @property
     def skipped_steps(self) -> jax.Array | int:
-        """Those that the cluster's earlier blocks take."""
+        """Those that a split leaves to the cluster's earlier blocks."""
         return lax.axis_index(MEMBER) * self.steps if self.tactic.split_k > 1 else 0
 
-    def load(self, first_step: jax.Array, tile: Tile, is_multicast: bool) -> None:
+    @property
+    def ring_steps(self) -> int:
+        """`steps`, and any that serve the epilogue."""
+        return self.steps
+
+    def outlet(self, first_step: jax.Array, consumer: jax.Array) -> Any:
+        """What a consumer's epilogue sends a tile's results through."""
+        return Staging(self.staging_smem, consumer)
+
+    def load(self, first_step: jax.Array, tile: Tile) -> None:
         """The producer starts all of a tile's steps."""
         terms = self.operands.terms
         steps = self.steps // len(terms)
         for i, term in enumerate(terms):
-            loop = dataclasses.replace(self, operands=term)
-            loop._load_term(first_step + i * steps, tile, is_multicast)
+            dataclasses.replace(self, operands=term)._load_term(first_step + i * steps, tile)
 
-    def _load_term(self, first_step: jax.Array, tile: Tile, is_multicast: bool) -> None:
+    def _load_term(self, first_step: jax.Array, tile: Tile) -> None:
         x_gmem, (parts, height, width) = self.operands.x, self.x_smem.shape[1:]
         rows = None
         if self.operands.copies_rows:
@@ -94,11 +110,11 @@ class MainLoop(abc.ABC):
         def _(i: jax.Array) -> None:
             step, depth = first_step + i, (self.skipped_steps + i) * self.tactic.depth
             stage = self.ring.stage(step)
-            weights, x_smem = self.weight_copies(tile, depth, stage), self.x_smem.at[stage]
+            copies = list(self.weight_copies(tile, depth, stage))
             if rows is not None:
-                self.ring.fill(step, weights, is_multicast, rows=(x_gmem, rows, depth, x_smem))
+                self.ring.fill(step, copies, (x_gmem, rows, depth, self.x_smem.at[stage]))
                 return
-            spans = (pl.ds(depth + part * width, width) for part in range(parts))
-            sources = (x_gmem.at[pl.ds(tile.row, height), span] for span in spans)
-            tiles = [(source, x_smem.at[part]) for part, source in enumerate(sources)]
-            self.ring.fill(step, weights, is_multicast, tiles)
+            for part in range(parts):
+                source = x_gmem.at[pl.ds(tile.row, height), pl.ds(depth + part * width, width)]
+                copies.append((source, self.x_smem.at[stage, part]))
+            self.ring.fill(step, copies)

@@ -67,7 +67,8 @@ class TransposedLoop(MainLoop):
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         def start(total: jax.Array, stage: jax.Array, rows: Any) -> jax.Array:
             x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
-            return ptx.wgmma(total, x, ptx.Shared(self.weights_smem.at[stage], ROW_TILING).T)
+            weights_smem = self.weights_smem.at[stage, : self.tactic.tile_columns]
+            return ptx.wgmma(total, x, ptx.Shared(weights_smem, ROW_TILING).T)
 
         shape, rows = (CHUNK, self.tactic.tile_columns), pl.ds(consumer * CHUNK, CHUNK)
         return chunks_of(self.ring.accumulate(first_step, self.steps, shape, [rows], start), axis=1)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
-from pallas_kernels.common import PER_ROW, Ref, along, full, row_tiling
+from pallas_kernels.common import PER_ROW, WARPGROUP, Ref, along, full, iota, row_tiling, strided
 from pallas_kernels.matmul.loops.base import MainLoop
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Copy
@@ -36,6 +36,16 @@ class Fp8Loop(MainLoop):
         columns = pl.ds(tile.column, self.tactic.tile_columns)
         for i, weights in enumerate(self.operands.weights):
             yield weights.codes.at[tile.expert, block, columns], self.weights_smem.at[stage, i]
+
+    def load(self, first_step: jax.Array, tile: Tile) -> None:
+        """Also fetches the weights' scales, which steps bound by arithmetic would wait for."""
+        if self.tactic.consumers == 2:
+            for weights in self.operands.weights:
+                for column in range(0, self.tactic.tile_columns, FP8_BLOCK):
+                    across = lax.div(tile.column + column, jnp.int32(FP8_BLOCK))
+                    at = tile.expert, iota(WARPGROUP), _clamp(across, weights.scales, 2)
+                    ptx.prefetch(weights.scales, *at, layout=strided(WARPGROUP))
+        super().load(first_step, tile)
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         operands, tile_columns = self.operands, self.tactic.tile_columns

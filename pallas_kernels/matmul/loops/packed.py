@@ -1,6 +1,7 @@
 """8-bit and 4-bit codes, decoded in registers into wgmma's tall operand."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,10 +70,10 @@ class PackedLoop(MainLoop):
             for column in range(0, width, CHUNK)
         ]
 
-        def accumulate(step_in_tile: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        def accumulate(depth: int, step_in_tile: Any, totals: list[jax.Array]) -> list[jax.Array]:
             stage = self.ring.acquire(first_step + step_in_tile)
-            streams = [self._decode(stage, *chunk) for chunk in chunks]
-            for part in range(tactic.depth // CHUNK):
+            streams = [self._decode(stage, depth, *chunk) for chunk in chunks]
+            for part in range(depth // CHUNK):
                 for j, stream in enumerate(streams):
                     x_smem = self.x_smem.at[stage, part]
                     totals[j] = ptx.wgmma_from_registers(totals[j], next(stream), x_smem)
@@ -83,13 +84,20 @@ class PackedLoop(MainLoop):
 
         factors = [self._factor(tile, *chunk) for chunk in chunks]
         zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
-        totals = lax.fori_loop(0, self.steps, accumulate, zeros)
+        # Decoding is the cost here, so a last step stops at the end of `x`.
+        rest = self.operands.x.shape[1] % tactic.depth if tactic.split_k == 1 else 0
+        whole_steps = self.steps - bool(rest)
+        totals = lax.fori_loop(0, whole_steps, functools.partial(accumulate, tactic.depth), zeros)
+        if rest:
+            totals = accumulate(rest, whole_steps, totals)
         return [
             total * (along(factor, total.shape, 0) if factor.ndim else factor)
             for total, factor in zip(totals, factors, strict=True)
         ]
 
-    def _decode(self, stage: jax.Array, i: int, column: jax.Array) -> Iterator[list[jax.Array]]:
+    def _decode(
+        self, stage: jax.Array, depth: int, i: int, column: jax.Array
+    ) -> Iterator[list[jax.Array]]:
         """Reads 64 columns of matrix i from a stage, and yields their weights, 64 inputs a time."""
         smem = {name: buffer.at[stage, i] for name, buffer in self.weights_smem.items()}
         runs = pl.ds(lax.div(column, jnp.int32(_RUN_COLUMNS)), CHUNK // _RUN_COLUMNS)
@@ -105,8 +113,11 @@ class PackedLoop(MainLoop):
                 if name != "codes"
             }
 
-        coding, dtype = self.operands.coding, self.operands.x.dtype
-        return decode.operands(coding, self.tactic.depth, dtype, words_of, group_of)
+        # All loads come before any use, so that they overlap.
+        coding = self.operands.coding
+        words = [words_of(block) for block in range(depth // decode.block_depth(coding))]
+        groups = [group_of(group) for group in range(coding.groups_in(depth))]
+        return decode.operands(coding, self.operands.x.dtype, words, groups)
 
     def _factor(self, tile: Tile, i: int, column: jax.Array) -> jax.Array:
         """What decoding left out of 64 columns of matrix i: a number, or one for each."""
