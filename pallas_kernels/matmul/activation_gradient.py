@@ -25,7 +25,6 @@ from pallas_kernels.matmul.schedule import Tile
 from pallas_kernels.matmul.store import Staging
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
 
-
 # Columns that the gradient's epilogue takes at a time: a whole chunk would spill registers.
 _PIECE = 32
 
@@ -122,7 +121,7 @@ def activation_gradient(
 def _value_and_vjp(
     activation: Activation, gradient: jax.Array, *arguments: jax.Array
 ) -> list[jax.Array]:
-    """The activation, and `gradient` pulled back to each argument, in operations that Mosaic can lower."""
+    """The activation, and `gradient` pulled back to each argument, in a form that Mosaic lowers."""
 
     def differentiate(gradient: jax.Array, *arguments: jax.Array) -> list[jax.Array]:
         value, pull_back = jax.vjp(activation, *arguments)
