@@ -1,0 +1,84 @@
+"""Brings the output's gradient back through the down projection, and on through the activation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from moe_triton.card import Card
+from moe_triton.kernels.formula import evaluate, trace
+from moe_triton.kernels.indices import both, in_matrix
+from moe_triton.kernels.launch import kernel
+from moe_triton.kernels.layout import launch_matmul, output_shape
+from moe_triton.kernels.loop import multiply
+from moe_triton.kernels.tile import find_tile, place_of_block
+from moe_triton.tactic import Tactic
+from pallas_kernels import Operands
+from pallas_kernels.common import shaped
+from pallas_kernels.matmul.activation_gradient import ActivationGradient
+from pallas_kernels.matmul.epilogue import Activation
+
+
+@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "precision", "activation"))
+def activation_gradient(
+    operands: Operands, *, tactic: Tactic, gpu: Card, precision: str, activation: Activation
+) -> ActivationGradient:
+    """Uses `operands.saved` and `operands.row_scales`. Padding rows' gradients are zero."""
+
+    def value_and_slopes(*arguments: jax.Array) -> list[jax.Array]:
+        value, pull_back = jax.vjp(activation, *arguments)
+        return [value, *pull_back(jnp.float32(1))]
+
+    rows, columns = output_shape(operands, tactic)
+    like_saved = shaped((rows, columns), operands.x.dtype)
+    dots = shaped((rows, triton.cdiv(columns, tactic.tile_columns)), jnp.float32)
+    of_scales, scaled_activation, *of_arguments = launch_matmul(
+        _activation_gradient,
+        operands,
+        {"saved": operands.saved},
+        (dots, like_saved, *(like_saved for _ in operands.saved)),
+        tactic=tactic,
+        gpu=gpu,
+        precision=precision,
+        name="moe_activation_gradient",
+        formula=trace(value_and_slopes, len(operands.saved)),
+    )
+    return ActivationGradient(tuple(of_arguments), scaled_activation, of_scales)
+
+
+@kernel
+def _activation_gradient(
+    terms: tl.tuple,
+    table: tl.tuple,
+    gather: tl.tensor,
+    row_scales: "tl.tensor | None",
+    saved: tl.tuple,
+    out: tl.tuple,
+    label: tl.constexpr,
+    layout: tl.constexpr,
+    formula: tl.constexpr,
+) -> None:
+    row_tile, column_tile = place_of_block(layout)
+    if row_tile >= tl.load(table[0]):
+        return
+    tile = find_tile(row_tile, column_tile, table, gather, None, layout)
+    gradient = multiply(terms, None, tile, layout)[0]
+
+    offsets = in_matrix(tile.rows, tile.columns, layout.columns)
+    arguments = ()
+    for i in tl.static_range(len(saved)):
+        argument = tl.load(saved[i] + offsets, both(tile.is_row, tile.is_column), 0.0)
+        arguments = arguments + (argument.to(tl.float32),)
+    results = evaluate(formula, arguments)
+
+    value = results[0]
+    across: tl.constexpr = (layout.columns + layout.tile_columns - 1) // layout.tile_columns
+    tl.store(out[0] + tile.rows.to(tl.int64) * across + column_tile, tl.sum(gradient * value, 1))
+    if row_scales is not None:
+        scales = tl.load(row_scales + tile.rows)[:, None]
+        gradient, value = gradient * scales, value * scales
+    tl.store(out[1] + offsets, value, tile.is_column[None, :])
+    for i in tl.static_range(len(saved)):
+        tl.store(out[2 + i] + offsets, gradient * results[1 + i], tile.is_column[None, :])

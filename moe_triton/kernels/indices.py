@@ -1,0 +1,25 @@
+"""Index arithmetic that all the kernels use."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def is_below(index: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    """The mask for an axis that is walked in blocks. It costs nothing if they divide the axis."""
+    if size % block == 0:
+        mask = tl.full(index.shape, True, tl.int1)
+    else:
+        mask = index < size
+    return mask
+
+
+@triton.jit
+def in_matrix(rows: tl.tensor, columns: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """Offsets [rows, columns] in a row-major matrix, which may have more than 2³¹ elements."""
+    return rows.to(tl.int64)[:, None] * width + columns[None, :]
+
+
+@triton.jit
+def both(is_row: tl.tensor, is_column: tl.tensor) -> tl.tensor:
+    return is_row[:, None] & is_column[None, :]

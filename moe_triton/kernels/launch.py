@@ -1,0 +1,69 @@
+"""The one place where Triton kernels are launched."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import triton
+
+from moe_triton.card import Card
+from moe_triton.kernels.compat import triton_call
+from pallas_kernels import vary_like
+
+# Kernels read fp8 as bytes where they must, so every card may be handed an fp8 array.
+_OPTIONS = {"supported_fp8_dtypes": ("fp8e4nv",)}
+
+_stand_in = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def launching_with(call: Callable[..., Any]) -> Iterator[None]:
+    """Kernels traced in this context go to `call`, such as an interpreter, not to jax-triton."""
+    with _stand_in(call):
+        yield
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` for an entry point. Profilers show it under its argument `label`."""
+    return triton.jit(function, repr=lambda specialization: specialization.constants["label"])
+
+
+def launch(
+    body: Any,
+    inputs: Mapping[str, Any],
+    outputs: tuple[Any, ...],
+    *,
+    name: str,
+    blocks: int,
+    gpu: Card,
+    warps: int = 4,
+    stages: int = 1,
+    **constants: Any,
+) -> Any:
+    """Runs `body(**inputs, out=outputs, label=name, **constants)` in each block.
+
+    An input is an array, None, or nested tuples of arrays. `outputs` holds their shapes, and `body`
+    gets pointers in place of both.
+    """
+    call = _stand_in.value or triton_call
+
+    @jax.custom_batching.sequential_vmap  # jax-triton has no batching rule.
+    def run(inputs: Mapping[str, Any]) -> Any:
+        results = call(
+            **inputs,
+            **constants,
+            label=name,
+            kernel=body,
+            out_type=outputs,
+            grid=blocks,
+            name=name,
+            num_warps=warps,
+            num_stages=stages,
+            compute_capability=gpu.capability,
+            backend_options=_OPTIONS,
+        )
+        # jax-triton types every output as the same on all devices, which `shard_map` would believe.
+        return vary_like(results, inputs)
+
+    return run(dict(inputs))

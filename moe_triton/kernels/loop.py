@@ -1,0 +1,106 @@
+"""The main loop of a grouped matmul. Triton pipelines its loads through shared memory."""
+
+import triton
+import triton.language as tl
+
+from moe_triton.kernels.bits import as_bytes, decode_e4m3
+from moe_triton.kernels.decode import decode_step, scale_sums
+from moe_triton.kernels.indices import both, in_matrix, is_below
+from moe_triton.kernels.tile import Tile
+
+
+@triton.jit
+def multiply(
+    terms: tl.tuple, x_scales: "tl.tensor | None", tile: Tile, layout: tl.constexpr
+) -> tl.tuple:
+    """A tile's float32 products: one for each matrix, added up over `terms` of (x, matrices)."""
+    is_pair: tl.constexpr = len(terms[0][1]) == 2
+    first = tl.zeros((layout.tile_rows, layout.tile_columns), tl.float32)
+    second = tl.zeros((layout.tile_rows, layout.tile_columns), tl.float32)
+    for i in tl.static_range(len(terms)):
+        x, matrices = terms[i]
+        if layout.kind == "fp8" and not layout.has_fp8:
+            x = as_bytes(x)
+        offsets = tl.arange(0, layout.depth)
+        pointers = x + in_matrix(tile.sources, offsets, layout.inputs)
+        for step in range((layout.inputs + layout.depth - 1) // layout.depth):
+            is_input = is_below(step * layout.depth + offsets, layout.inputs, layout.depth)
+            rows = tl.load(pointers + step * layout.depth, both(tile.is_row, is_input), 0.0)
+            first = _accumulate(first, rows, x_scales, matrices[0], step, is_input, tile, layout)
+            if is_pair:
+                second = _accumulate(
+                    second, rows, x_scales, matrices[1], step, is_input, tile, layout
+                )
+    products = (scale_sums(first, terms[0][1][0], tile, layout),)
+    if is_pair:
+        products = products + (scale_sums(second, terms[0][1][1], tile, layout),)
+    return products
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    rows: tl.tensor,
+    x_scales: "tl.tensor | None",
+    matrix: tl.tuple,
+    step: tl.tensor,
+    is_input: tl.tensor,
+    tile: Tile,
+    layout: tl.constexpr,
+) -> tl.tensor:
+    if layout.kind == "fp8":
+        return total + _fp8_product(rows, x_scales, matrix, step, tile, layout)
+    else:
+        if layout.kind == "dense" or layout.kind == "transposed":
+            weights = _load_step(matrix[0], step, is_input, tile, layout)
+        else:
+            weights = decode_step(matrix, step, tile, layout).to(rows.dtype)
+        return tl.dot(rows, weights, total, input_precision=layout.precision)
+
+
+@triton.jit
+def _load_step(
+    matrices: tl.tensor, step: tl.tensor, is_input: tl.tensor, tile: Tile, layout: tl.constexpr
+) -> tl.tensor:
+    """Plain weights [depth, columns]."""
+    matrix, offsets = matrices + tile.expert * layout.inputs * layout.columns, tl.arange(0, layout.depth)
+    first = tl.cast(step, tl.int64) * layout.depth
+    if layout.kind == "transposed":
+        pointers = matrix + in_matrix(tile.columns, offsets, layout.inputs)
+        return tl.trans(tl.load(pointers + first, both(tile.is_column, is_input), 0.0))
+    else:
+        pointers = matrix + in_matrix(offsets, tile.columns, layout.columns)
+        return tl.load(pointers + first * layout.columns, both(is_input, tile.is_column), 0.0)
+
+
+@triton.jit
+def _fp8_product(
+    rows: tl.tensor,
+    x_scales: tl.tensor,
+    matrix: tl.tuple,
+    step: tl.tensor,
+    tile: Tile,
+    layout: tl.constexpr,
+) -> tl.tensor:
+    """One block of 128 inputs, scaled.
+
+    Each starts a fresh sum, which keeps the tensor cores' short accumulator from losing bits.
+    """
+    codes, scales = matrix
+    blocks: tl.constexpr = layout.inputs // layout.depth
+    block = tile.expert * blocks + step
+    codes = codes if layout.has_fp8 else as_bytes(codes)
+    pointers = codes + in_matrix(tile.columns, tl.arange(0, layout.depth), layout.depth)
+    pointers += block * layout.columns * layout.depth
+    weights = tl.trans(tl.load(pointers, tile.is_column[:, None], 0.0))
+    if not layout.has_fp8:
+        rows, weights = decode_e4m3(rows), decode_e4m3(weights)
+
+    if layout.group == 0:
+        of_rows, of_matrix = x_scales + tile.sources, scales + tile.expert
+    else:  # A tile lies within one column of blocks.
+        across: tl.constexpr = (layout.columns + layout.group - 1) // layout.group
+        of_rows = x_scales + tile.sources.to(tl.int64) * blocks + step
+        of_matrix = scales + block * across + tile.first_column // layout.group
+    factors = tl.load(of_rows, tile.is_row, 0.0) * tl.load(of_matrix)
+    return tl.dot(rows, weights) * factors[:, None]
