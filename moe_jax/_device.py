@@ -4,11 +4,13 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from moe_triton import Card
 from pallas_kernels import Gpu
 
 _CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38
@@ -19,6 +21,7 @@ class Device:
     name: str
     is_gpu: bool
     hopper: Gpu | None = None  # None on anything but compute capability 9.0.
+    card: Card | None = None  # None on anything but an NVIDIA GPU.
 
 
 _assumed = jax.make_user_context(None)
@@ -42,10 +45,12 @@ def current_device() -> Device:
 
 @functools.cache
 def _describe(device: Any) -> Device:
-    if getattr(device, "compute_capability", None) != "9.0":
+    version = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
+    if version is None:
         return Device(device.device_kind, is_gpu=device.platform == "gpu")
-    gpu = Gpu(device.core_count, device.shared_memory_per_block_optin, l2_bytes(device))
-    return Device(device.device_kind, is_gpu=True, hopper=gpu)
+    sizes = device.core_count, device.shared_memory_per_block_optin, l2_bytes(device)
+    card = Card(*sizes, capability=int("".join(version.groups())))
+    return Device(device.device_kind, True, Gpu(*sizes) if card.capability == 90 else None, card)
 
 
 def l2_bytes(device: Any) -> int:

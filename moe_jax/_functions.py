@@ -42,7 +42,7 @@ def route(
       top_k: How many distinct experts a token gets.
       rule: How logits become scores, and scores weights.
       bias: [E], added to the scores for the choice only. The weights do not see it.
-      backend: "auto", "hopper", "xla" or "reference".
+      backend: "auto", "hopper", "triton", "xla" or "reference".
 
     Returns:
       int32 ids and float32 weights, both [..., top_k].
@@ -112,7 +112,7 @@ def apply_experts(
       activation: "swiglu", "geglu", "relu", "relu2", "gelu", "silu", "identity", or a
         `ClampedSwiGLU`.
       weight_input: Whether a weight multiplies the expert's input rather than its output.
-      backend: "auto", "hopper", "xla" or "reference".
+      backend: "auto", "hopper", "triton", "xla" or "reference".
       parallel: How to spread the work over a mesh. Inside a `jax.shard_map`, the arrays are this
         device's shards, and the tokens are the same along the tensor axis.
     """
@@ -199,7 +199,7 @@ def grouped_matmul(
         M, and a negative size counts as zero.
       precision: For float32 operands, as in `jax.lax.dot`. Sums are always in float32.
       preferred_element_type: The result's dtype; by default the operands' common one.
-      backend: "auto", "hopper", "xla" or "reference".
+      backend: "auto", "hopper", "triton", "xla" or "reference".
     """
     lhs, rhs = _checks.floats("lhs", lhs), checked_matrix("rhs", rhs)
     sizes = _checks.int32s("group_sizes", group_sizes)

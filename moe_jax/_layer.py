@@ -59,7 +59,7 @@ class MoE(nnx.Module):
       param_dtype: The dtype that parameters are created in.
       router_dtype: The dtype of the router's logits.
       weight_format: A `WeightFormat` or its name, to hold the routed experts quantised and frozen.
-      backend: "auto", "hopper", "xla" or "reference".
+      backend: "auto", "hopper", "triton", "xla" or "reference".
       parallel: A `Parallel`, to spread the layer over a mesh. The experts are created sharded.
       kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
         [1, in, out], so any of Flax's initialisers finds the right fan-in.

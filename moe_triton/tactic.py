@@ -35,7 +35,12 @@ class Tactic:
     def __post_init__(self) -> None:
         sides = self.tile_rows, self.tile_columns, self.depth
         is_tile = all(side >= 16 and side.bit_count() == 1 for side in sides)
-        if not is_tile or self.warps not in (4, 8) or self.stages < MIN_STAGES or self.band_tiles < 1:
+        if (
+            not is_tile
+            or self.warps not in (4, 8)
+            or self.stages < MIN_STAGES
+            or self.band_tiles < 1
+        ):
             raise ValueError(
                 f"{self} cannot run: it needs sides that are powers of two from 16 up, 4 or 8 "
                 f"warps, at least {MIN_STAGES} stages and at least one tile to a band."

@@ -3,7 +3,7 @@ import contextlib
 import hypothesis
 import pytest
 
-from tests.support.targets import TARGETS, interpreted
+from tests.support.targets import TARGETS, interpreted, triton_interpreted
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -14,10 +14,15 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+_INTERPRETERS = {
+    "interpreted": ("hopper", interpreted),
+    "triton_interpreted": ("triton", triton_interpreted),
+}
+
 
 @pytest.fixture(params=TARGETS)
 def backend(request):
     """A back end's name, with the interpreter switched on where the target asks for it."""
-    is_interpreted = request.param == "interpreted"
-    with interpreted() if is_interpreted else contextlib.nullcontext():
-        yield "hopper" if is_interpreted else request.param
+    name, context = _INTERPRETERS.get(request.param, (request.param, contextlib.nullcontext))
+    with context():
+        yield name

@@ -6,7 +6,7 @@ import jax
 
 from moe_jax import _checks
 from moe_jax._activations import Activation
-from moe_jax._backends import hopper, reference, xla
+from moe_jax._backends import hopper, reference, triton, xla
 from moe_jax._backends.problem import Problem
 from moe_jax._device import current_device
 from moe_jax._experts import Experts
@@ -44,7 +44,12 @@ class Backend(Protocol):
 
 
 # Fastest first.
-BACKENDS: dict[str, Backend] = {"hopper": hopper, "xla": xla, "reference": reference}
+BACKENDS: dict[str, Backend] = {
+    "hopper": hopper,
+    "triton": triton,
+    "xla": xla,
+    "reference": reference,
+}
 BACKEND_NAMES = ("auto", *BACKENDS)
 
 
@@ -56,6 +61,8 @@ def choose_backend(name: str, problem: Problem) -> str:
             raise ValueError(f"backend={name!r} cannot run this: {reason}. Use 'auto' or 'xla'.")
         return name
     chosen = next(name for name, backend in BACKENDS.items() if not backend.obstacle(problem))
-    if current_device().is_gpu and chosen != "hopper":
-        warn_once(f"moe_jax is using the slower {chosen!r} back end: {hopper.obstacle(problem)}.")
+    if (device := current_device()).is_gpu:
+        faster = list(BACKENDS)[0 if device.hopper else 1 : list(BACKENDS).index(chosen)]
+        if reasons := [f"for {name!r}, {BACKENDS[name].obstacle(problem)}" for name in faster]:
+            warn_once(f"moe_jax is using the slower {chosen!r} back end: {'; '.join(reasons)}.")
     return chosen

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
+import moe_triton
 from pallas_kernels import Choices, Coding, Form, Gpu, Tactic, choose_tactic
 
 
@@ -46,6 +47,8 @@ class Job:
     is_training: bool
     gpu: Gpu
     coding: Coding
+    backend: str = "hopper"
+    item_bytes: int = 2
 
     @property
     def matmuls(self) -> dict[str, Choices]:
@@ -53,6 +56,8 @@ class Job:
 
         def choices(inputs: int, outputs: int, matrices: int = 1) -> Choices:
             shape = self.experts, inputs, outputs
+            if self.backend == "triton":
+                return moe_triton.Choices(shape, matrices, self.gpu, self.coding, self.is_training, self.item_bytes)
             return Choices(shape, matrices, self.gpu, self.coding, self.is_training)
 
         inward, outward = (self.hidden, self.intermediate), (self.intermediate, self.hidden)
@@ -67,7 +72,7 @@ class Job:
         # A weight gradient's tiles cut up the matrices, rather than the rows.
         heights = {"weight_gradient": self.experts * self.hidden}
         tactics = {
-            name: choose_tactic(choices, heights.get(name, rows), form)
+            name: (moe_triton.choose_tactic if self.backend == "triton" else choose_tactic)(choices, heights.get(name, rows), form)
             for name, choices in self.matmuls.items()
         }
         return Plan(**tactics)

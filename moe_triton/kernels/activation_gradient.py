@@ -37,7 +37,7 @@ def activation_gradient(
     of_scales, scaled_activation, *of_arguments = launch_matmul(
         _activation_gradient,
         operands,
-        {"saved": operands.saved},
+        {"saved": operands.saved} | ({} if len(operands.saved) == 2 else {"of_second": None}),
         (dots, like_saved, *(like_saved for _ in operands.saved)),
         tactic=tactic,
         gpu=gpu,
@@ -55,7 +55,10 @@ def _activation_gradient(
     gather: tl.tensor,
     row_scales: "tl.tensor | None",
     saved: tl.tuple,
-    out: tl.tuple,
+    of_scales: tl.tensor,
+    scaled_activation: tl.tensor,
+    of_first: tl.tensor,
+    of_second: "tl.tensor | None",
     label: tl.constexpr,
     layout: tl.constexpr,
     formula: tl.constexpr,
@@ -75,10 +78,11 @@ def _activation_gradient(
 
     value = results[0]
     across: tl.constexpr = (layout.columns + layout.tile_columns - 1) // layout.tile_columns
-    tl.store(out[0] + tile.rows.to(tl.int64) * across + column_tile, tl.sum(gradient * value, 1))
+    tl.store(of_scales + tile.rows.to(tl.int64) * across + column_tile, tl.sum(gradient * value, 1))
     if row_scales is not None:
         scales = tl.load(row_scales + tile.rows)[:, None]
         gradient, value = gradient * scales, value * scales
-    tl.store(out[1] + offsets, value, tile.is_column[None, :])
-    for i in tl.static_range(len(saved)):
-        tl.store(out[2 + i] + offsets, gradient * results[1 + i], tile.is_column[None, :])
+    tl.store(scaled_activation + offsets, value, tile.is_column[None, :])
+    tl.store(of_first + offsets, gradient * results[1], tile.is_column[None, :])
+    if of_second is not None:
+        tl.store(of_second + offsets, gradient * results[2], tile.is_column[None, :])

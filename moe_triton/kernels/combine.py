@@ -44,7 +44,7 @@ def _combine(
     rows: tl.tensor,
     row_of_pair: tl.tensor,
     weights: "tl.tensor | None",
-    out: tl.tuple,
+    out: tl.tensor,
     label: tl.constexpr,
     top_k: tl.constexpr,
     width: tl.constexpr,
@@ -67,4 +67,4 @@ def _combine(
             scales = tl.load(weights + token * top_k + slots, is_slot, 0.0)
             values *= tl.where(picks >= 0, scales, 0.0)[:, None]
         total += tl.sum(values, 0)
-    tl.store(out[0] + token.to(tl.int64) * width + columns, total, is_column)
+    tl.store(out + token.to(tl.int64) * width + columns, total, is_column)

@@ -30,7 +30,9 @@ def decode_step(matrix: tl.tuple, step: tl.tensor, tile: Tile, layout: tl.conste
         odd = tl.join(_decode_slot(words, 1, layout), _decode_slot(words, 3, layout))
         slots = tl.join(even, odd)
     # From [column, block, t, h, half, j] to [block, j, h, t, half, column].
-    slots = slots.reshape(layout.tile_columns, words.shape[1], 4, 2, 2, 2 + 2 * (layout.kind != "int8"))
+    slots = slots.reshape(
+        layout.tile_columns, words.shape[1], 4, 2, 2, 2 + 2 * (layout.kind != "int8")
+    )
     values = slots.permute(1, 5, 3, 2, 4, 0).reshape(layout.depth, layout.tile_columns)
 
     if layout.kind == "int8":

@@ -27,7 +27,7 @@ class Step:
 
     operation: str  # A JAX primitive's name, or "constant".
     operands: tuple[int, ...] = ()
-    value: float = 0.0
+    constant: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def trace(function: Callable[..., Sequence[jax.Array]], arguments: int) -> Formu
 
     def number_of(atom: Any) -> int:
         if isinstance(atom, Literal):
-            return add(Step("constant", value=float(atom.val)))
+            return add(Step("constant", constant=float(atom.val)))
         return numbers[atom]
 
     for equation in jaxpr.eqns:
@@ -69,15 +69,10 @@ def evaluate(formula: tl.constexpr, arguments: tl.tuple) -> tl.tuple:
     values = arguments
     for i in tl.static_range(len(formula.steps)):
         values = values + (_take_step(formula, i, values),)
-    return _pick(values, tl.constexpr(formula.results))
-
-
-@triton.jit
-def _pick(values: tl.tuple, numbers: tl.constexpr) -> tl.tuple:
-    picked = ()
-    for i in tl.static_range(len(numbers)):
-        picked = picked + (values[numbers[i]],)
-    return picked
+    results = ()
+    for i in tl.static_range(len(formula.results)):
+        results = results + (values[formula.results[i]],)
+    return results
 
 
 @triton.jit
@@ -85,7 +80,7 @@ def _take_step(formula: tl.constexpr, index: tl.constexpr, values: tl.tuple) -> 
     step: tl.constexpr = formula.steps[index]
     name: tl.constexpr = step.operation
     if name == "constant":
-        result = tl.full(values[0].shape, step.value, tl.float32)
+        result = tl.full(values[0].shape, step.constant, tl.float32)
     elif len(step.operands) == 1:
         result = _unary(name, values[step.operands[0]])
     elif len(step.operands) == 2:

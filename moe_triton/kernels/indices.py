@@ -7,11 +7,7 @@ import triton.language as tl
 @triton.jit
 def is_below(index: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
     """The mask for an axis that is walked in blocks. It costs nothing if they divide the axis."""
-    if size % block == 0:
-        mask = tl.full(index.shape, True, tl.int1)
-    else:
-        mask = index < size
-    return mask
+    return tl.full(index.shape, True, tl.int1) if size % block == 0 else index < size
 
 
 @triton.jit

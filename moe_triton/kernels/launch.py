@@ -1,7 +1,7 @@
 """The one place where Triton kernels are launched."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from moe_triton.kernels.compat import triton_call
 from pallas_kernels import vary_like
 
 # Kernels read fp8 as bytes where they must, so every card may be handed an fp8 array.
-_OPTIONS = {"supported_fp8_dtypes": ("fp8e4nv",)}
+_OPTIONS = {"supported_fp8_dtypes": ("fp8e4nv",), "enable_fp_fusion": True}
 
 _stand_in = jax.make_user_context(None)
 
@@ -32,7 +32,7 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(
     body: Any,
     inputs: Mapping[str, Any],
-    outputs: tuple[Any, ...],
+    outputs: Sequence[Any],
     *,
     name: str,
     blocks: int,
@@ -41,10 +41,10 @@ def launch(
     stages: int = 1,
     **constants: Any,
 ) -> Any:
-    """Runs `body(**inputs, out=outputs, label=name, **constants)` in each block.
+    """Runs `body` in each block, with a pointer in place of each array.
 
-    An input is an array, None, or nested tuples of arrays. `outputs` holds their shapes, and `body`
-    gets pointers in place of both.
+    An input is an array, None, or nested tuples of arrays. `outputs` are shapes, for the parameters
+    that are left over, in their order. `body` gets `name` as `label`.
     """
     call = _stand_in.value or triton_call
 
@@ -55,7 +55,7 @@ def launch(
             **constants,
             label=name,
             kernel=body,
-            out_type=outputs,
+            out_type=tuple(outputs),
             grid=blocks,
             name=name,
             num_warps=warps,

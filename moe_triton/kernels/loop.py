@@ -15,8 +15,8 @@ def multiply(
 ) -> tl.tuple:
     """A tile's float32 products: one for each matrix, added up over `terms` of (x, matrices)."""
     is_pair: tl.constexpr = len(terms[0][1]) == 2
-    first = tl.zeros((layout.tile_rows, layout.tile_columns), tl.float32)
-    second = tl.zeros((layout.tile_rows, layout.tile_columns), tl.float32)
+    first = tl.zeros((tile.rows.shape[0], tile.columns.shape[0]), tl.float32)
+    second = tl.zeros_like(first)
     for i in tl.static_range(len(terms)):
         x, matrices = terms[i]
         if layout.kind == "fp8" and not layout.has_fp8:
@@ -63,7 +63,10 @@ def _load_step(
     matrices: tl.tensor, step: tl.tensor, is_input: tl.tensor, tile: Tile, layout: tl.constexpr
 ) -> tl.tensor:
     """Plain weights [depth, columns]."""
-    matrix, offsets = matrices + tile.expert * layout.inputs * layout.columns, tl.arange(0, layout.depth)
+    matrix, offsets = (
+        matrices + tile.expert * layout.inputs * layout.columns,
+        tl.arange(0, layout.depth),
+    )
     first = tl.cast(step, tl.int64) * layout.depth
     if layout.kind == "transposed":
         pointers = matrix + in_matrix(tile.columns, offsets, layout.inputs)

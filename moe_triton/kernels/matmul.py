@@ -84,8 +84,9 @@ def _run(
         "x_scales": operands.x_scales,
         "group_starts": operands.group_starts,
         "first_bias": operands.biases[0],
-        "last_bias": operands.biases[len(operands.weights) - 1],
+        "second_bias": operands.biases[1] if len(operands.weights) == 2 else None,
     }
+    inputs |= dict.fromkeys(["first_saved", "second_saved"][len(formula.results) - 1 :])
     if operands.group_starts is not None:
         options |= {"end_row": len(operands.x), "groups": len(operands.group_starts) - 1}
     outputs = (shaped(output_shape(operands, tactic), dtype),) * len(formula.results)
@@ -103,8 +104,10 @@ def _matmul(
     x_scales: "tl.tensor | None",
     group_starts: "tl.tensor | None",
     first_bias: "tl.tensor | None",
-    last_bias: "tl.tensor | None",
-    out: tl.tuple,
+    second_bias: "tl.tensor | None",
+    out: tl.tensor,
+    first_saved: "tl.tensor | None",
+    second_saved: "tl.tensor | None",
     label: tl.constexpr,
     layout: tl.constexpr,
     formula: tl.constexpr,
@@ -113,7 +116,7 @@ def _matmul(
 ) -> None:
     row_tile, column_tile = place_of_block(layout)
     if group_starts is not None:
-        _zero_rows(out[0], tl.load(group_starts + groups), end_row, row_tile, column_tile, layout)
+        _zero_rows(out, tl.load(group_starts + groups), end_row, row_tile, column_tile, layout)
     if row_tile >= tl.load(table[0]):
         return
     tile = find_tile(row_tile, column_tile, table, gather, group_starts, layout)
@@ -121,11 +124,17 @@ def _matmul(
 
     arguments = (_scale_and_shift(products[0], row_scales, first_bias, tile, layout),)
     if len(products) == 2:
-        arguments = arguments + (_scale_and_shift(products[1], row_scales, last_bias, tile, layout),)
+        arguments = arguments + (
+            _scale_and_shift(products[1], row_scales, second_bias, tile, layout),
+        )
     results = evaluate(formula, arguments)
     offsets = in_matrix(tile.rows, tile.columns, layout.columns)
-    for i in tl.static_range(len(results)):
-        tl.store(out[i] + offsets, results[i], both(tile.is_row, tile.is_column))
+    is_inside = both(tile.is_row, tile.is_column)
+    tl.store(out + offsets, results[0], is_inside)
+    if first_saved is not None:
+        tl.store(first_saved + offsets, results[1], is_inside)
+    if second_saved is not None:
+        tl.store(second_saved + offsets, results[2], is_inside)
 
 
 @triton.jit

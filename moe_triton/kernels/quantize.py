@@ -38,10 +38,13 @@ def quantize_rows(
     padded = round_up(depth, FP8_BLOCK)
     piece = min(_MAX_PIECE, triton.next_power_of_2(padded))
     scales = shaped((rows, 1 if rule == "row" else padded // FP8_BLOCK), jnp.float32)
+    inputs, outputs = {"x": x, "only": only}, [shaped((rows, padded), E4M3), scales]
+    if rule == "mx":
+        inputs, outputs = inputs | {"out_scales": None}, [shaped(x.shape, jnp.bfloat16)]
     results = launch(
         _quantize,
-        {"x": x, "only": only},
-        (shaped(x.shape, jnp.bfloat16),) if rule == "mx" else (shaped((rows, padded), E4M3), scales),
+        inputs,
+        outputs,
         name="moe_quantize",
         blocks=rows if only is None else only.size,
         gpu=gpu,
@@ -58,7 +61,8 @@ def quantize_rows(
 def _quantize(
     x: tl.tensor,
     only: "tl.tensor | None",
-    out: tl.tuple,
+    out: tl.tensor,
+    out_scales: "tl.tensor | None",
     label: tl.constexpr,
     rule: tl.constexpr,
     depth: tl.constexpr,
@@ -82,20 +86,20 @@ def _quantize(
             values = tl.load(x + first + offsets, first + offsets < depth, 0.0).to(tl.float32)
             largest = tl.maximum(largest, _largest(values, 1), tl.PropagateNan.ALL)
         scales = _scales(_largest(largest, 0))
-        tl.store(out[1] + row + tl.zeros((1, 1), tl.int32), scales)
+        tl.store(out_scales + row + tl.zeros((1, 1), tl.int32), scales)
 
     for first in range(0, padded, piece):
         columns = first + offsets
         values = tl.load(x + columns, columns < depth, 0.0).to(tl.float32)
         if rule == "mx":
-            tl.store(out[0] + row * depth + columns, _round_mx(values), columns < depth)
+            tl.store(out + row * depth + columns, _round_mx(values), columns < depth)
         else:
             if rule == "block":
                 scales = _scales(_largest(values, 1))
                 places = (row * padded + first + starts) // span
-                tl.store(out[1] + places, scales, first + starts < padded)
+                tl.store(out_scales + places, scales, first + starts < padded)
             codes = encode_e4m3(values / scales)
-            tl.store(as_bytes(out[0]) + row * padded + columns, codes, columns < padded)
+            tl.store(as_bytes(out) + row * padded + columns, codes, columns < padded)
 
 
 @triton.jit

@@ -58,7 +58,7 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Card) -
 @kernel
 def _count(
     ids: tl.tensor,
-    out: tl.tuple,
+    counts: tl.tensor,
     label: tl.constexpr,
     pairs: tl.constexpr,
     experts: tl.constexpr,
@@ -67,15 +67,20 @@ def _count(
     batch: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * share
-    counts = _histogram(ids, first, tl.minimum(first + share, pairs), experts, bins, batch)
-    tl.store(out[0] + tl.program_id(0) * bins + tl.arange(0, bins), counts)
+    own = _histogram(ids, first, tl.minimum(first + share, pairs), experts, bins, batch)
+    tl.store(counts + tl.program_id(0) * bins + tl.arange(0, bins), own)
 
 
 @kernel
 def _place(
     ids: tl.tensor,
     counts: "tl.tensor | None",
-    out: tl.tuple,
+    live_tiles: tl.tensor,
+    experts_of_tiles: tl.tensor,
+    first_tiles: tl.tensor,
+    expert_rows: tl.tensor,
+    token_of_row: tl.tensor,
+    row_of_pair: tl.tensor,
     label: tl.constexpr,
     pairs: tl.constexpr,
     experts: tl.constexpr,
@@ -86,13 +91,13 @@ def _place(
     top_k: tl.constexpr,
     tile_rows: tl.constexpr,
 ) -> None:
-    token_of_row, row_of_pair, first = out[4], out[5], tl.program_id(0) * share
+    table, first = (live_tiles, experts_of_tiles, first_tiles, expert_rows), tl.program_id(0) * share
     if counts is None:
         earlier = _histogram(ids, 0, first, experts, bins, batch)
         sizes = earlier + _histogram(ids, first, pairs, experts, bins, batch)
     else:
         earlier, sizes = _add_up(counts, bins, batch)
-    next_rows = _write_table(out, sizes, tile_rows) * tile_rows + earlier
+    next_rows = _write_table(table, sizes, tile_rows) * tile_rows + earlier
 
     place = tl.arange(0, chunk)
     for start in range(0, share, chunk):

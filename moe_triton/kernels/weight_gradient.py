@@ -71,7 +71,7 @@ def _weight_gradient(
     gather: tl.tensor,
     padded: tl.tensor,
     spans: tl.tuple,
-    out: tl.tuple,
+    out: tl.tensor,
     label: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
@@ -93,7 +93,7 @@ def _weight_gradient(
     padded += in_matrix(first_row + offsets, of_padded, width)
     gather += first_row + offsets
     sources = tl.load(gather, offsets < size, 0)
-    total = tl.zeros((tactic.tile_rows, tactic.tile_columns), tl.float32)
+    total = tl.zeros((of_x.shape[0], of_padded.shape[0]), tl.float32)
     for start in range(0, size, tactic.depth):
         is_row = offsets < size - start
         gathered = tl.load(x + in_matrix(sources, of_x, height), both(is_row, is_of_x), 0.0)
@@ -102,7 +102,7 @@ def _weight_gradient(
         sources = tl.load(gather + start + tactic.depth, offsets + tactic.depth < size - start, 0)
         total = tl.dot(tl.trans(gathered), rows, total, input_precision=precision)
 
-    matrix = out[0] + expert.to(tl.int64) * height * width
+    matrix = out + expert.to(tl.int64) * height * width
     if transpose:
         pointers = matrix + in_matrix(of_padded, of_x, height)
         tl.store(pointers, tl.trans(total), both(is_of_padded, is_of_x))

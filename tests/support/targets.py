@@ -1,19 +1,38 @@
-"""Where a behaviour test runs: "interpreted" is the `hopper` back end in Pallas's interpreter."""
+"""Where a behaviour test runs.
+
+"interpreted" is the `hopper` back end in Pallas's interpreter, and "triton_interpreted" is the
+`triton` back end in Triton's.
+"""
 
 import contextlib
+import dataclasses
+import sys
 
 import jax
 import pytest
 
 import pallas_kernels
 from moe_jax._device import Device, assume_device
+from moe_triton import Card
 
 H100 = pallas_kernels.Gpu(sms=132, smem_bytes=227 * 1024, l2_bytes=50 * 2**20)
 # Few SMs make each block work through several tiles even on small inputs.
 SMALL_GPU = pallas_kernels.Gpu(sms=3, smem_bytes=H100.smem_bytes, l2_bytes=H100.l2_bytes)
+CARDS = {
+    "A100": Card(sms=108, smem_bytes=163 * 1024, l2_bytes=40 * 2**20, capability=80),
+    "L40S": Card(sms=142, smem_bytes=99 * 1024, l2_bytes=96 * 2**20, capability=89),
+    "H100": Card(**vars(H100), capability=90),
+    "B200": Card(sms=148, smem_bytes=227 * 1024, l2_bytes=126 * 2**20, capability=100),
+}
+
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 
 CARD = pytest.param("hopper", marks=pytest.mark.gpu)
-TARGETS = ["xla", "interpreted", CARD]
+TRITON_CARD = pytest.param("triton", marks=pytest.mark.gpu)
+TRITON_INTERPRETED = pytest.param("triton_interpreted", marks=needs_triton)
+TRITON_SLOW = pytest.param("triton_interpreted", marks=[needs_triton, pytest.mark.slow])
+TRITON = TRITON_SLOW, TRITON_CARD
+TARGETS = ["xla", "interpreted", CARD, *TRITON]
 
 
 def on(*targets):
@@ -22,7 +41,7 @@ def on(*targets):
 
 
 with_reference = on("reference", *TARGETS)
-on_kernels = on("interpreted", CARD)
+on_kernels = on("interpreted", CARD, *TRITON)
 
 
 @contextlib.contextmanager
@@ -35,5 +54,23 @@ def interpreted(*, detect_races=False):
         yield
 
 
+@contextlib.contextmanager
+def triton_interpreted(card="H100"):
+    from moe_triton.kernels.launch import launching_with
+    from tests.support import triton_interpreter
+
+    small = dataclasses.replace(CARDS[card], sms=SMALL_GPU.sms)
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        assume_device(Device("interpreter", is_gpu=True, card=small)),
+        launching_with(triton_interpreter.call),
+    ):
+        yield
+
+
 def assume_h100():
-    return assume_device(Device("NVIDIA H100 80GB HBM3", is_gpu=True, hopper=H100))
+    return assume_device(Device("NVIDIA H100 80GB HBM3", True, H100, CARDS["H100"]))
+
+
+def assume_card(name):
+    return assume_h100() if name == "H100" else assume_device(Device(name, True, card=CARDS[name]))

@@ -1,4 +1,4 @@
-"""The forward and backward passes of a training step, with 16-bit weights.
+"""The forward and backward passes of a training step, with weights that are not quantised.
 
 docs/kernels.md has the formulas.
 """
@@ -11,29 +11,35 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-import pallas_kernels as kernels
 from moe_jax._activations import Activation
-from moe_jax._backends.hopper.matmul import current_gpu, per_row
+from moe_jax._backends.tiled.kernels import Kernels
+from moe_jax._backends.tiled.matmul import per_row
 from moe_jax._experts import Experts, up_projections
-from moe_jax._tuning.plan import Plan
+from moe_jax._tuning.plan import Plan, Tactic
+from pallas_kernels import (
+    Operands,
+    Sorted,
+    TileTable,
+    Transposed,
+    members_of_tiles,
+    table_from_sizes,
+    tiles_of_experts,
+)
 
 
 class Saved(NamedTuple):
     """What the backward pass needs beside the arguments."""
 
-    routing: kernels.Sorted
+    routing: Sorted
     preactivations: tuple[jax.Array, ...]
 
 
-def choices_for(shape: tuple[int, ...]) -> kernels.Choices:
-    return kernels.Choices(shape, 1, current_gpu(), is_training=True)
-
-
-def _options(tactic: kernels.Tactic | None) -> dict[str, Any]:
-    return {"tactic": tactic, "gpu": current_gpu()}
+def choices_for(kernels: Kernels, shape: tuple[int, ...]) -> Any:
+    return kernels.choices(shape, 1, is_training=True)
 
 
 def forward(
+    kernels: Kernels,
     x: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None,
@@ -44,23 +50,24 @@ def forward(
 ) -> tuple[jax.Array, Saved]:
     matrices, biases = zip(*up_projections(experts), strict=True)
     routing = kernels.sort_by_expert(
-        ids, experts=experts.num_experts, tile_rows=plan.form.tile_rows, gpu=current_gpu()
+        ids, experts=experts.num_experts, tile_rows=plan.form.tile_rows
     )
     # Saved rows mean nothing without their order, and a repeated router could flip a near tie.
     for name in "moe_routing", "moe_preactivations":
         routing = jax.tree.map(functools.partial(checkpoint_name, name=name), routing)
     scales = per_row(weights, routing) if weight_input else None
-    operands = kernels.Operands(x, matrices, routing.table, biases, scales, routing.token_of_row)
+    operands = Operands(x, matrices, routing.table, biases, scales, routing.token_of_row)
     hidden, arguments = kernels.matmul_and_save(
-        operands, activation=activation.function, to_save=activation.to_save, **_options(plan.up)
+        operands, activation=activation.function, to_save=activation.to_save, tactic=plan.up
     )
-    operands = kernels.Operands(hidden, (experts.w_down,), routing.table, (experts.b_down,))
-    rows = kernels.tiled_matmul(operands, name="moe_down", **_options(plan.down))
+    operands = Operands(hidden, (experts.w_down,), routing.table, (experts.b_down,))
+    rows = kernels.tiled_matmul(operands, name="moe_down", tactic=plan.down)
     y = kernels.combine(rows.values, routing.row_of_pair, None if weight_input else weights)
     return y, Saved(routing, tuple(checkpoint_name(a, "moe_preactivations") for a in arguments))
 
 
 def backward(
+    kernels: Kernels,
     x: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None,
@@ -76,26 +83,27 @@ def backward(
     scales = per_row(weights, saved.routing)
     input_weights, output_weights = (weights, None) if weight_input else (None, weights)
 
-    operands = kernels.Operands(
+    operands = Operands(
         dy,
-        (kernels.Transposed(experts.w_down),),
+        (Transposed(experts.w_down),),
         table,
         row_scales=None if weight_input else scales,
         gather=token_of_row,
         saved=saved.preactivations,
     )
     inner = kernels.activation_gradient(
-        operands, activation=activation.function, **_options(plan.activation_gradient)
+        operands, activation=activation.function, tactic=plan.activation_gradient
     )
 
-    matrices = [kernels.Transposed(w) for w, _ in up_projections(experts)]
+    matrices = [Transposed(w) for w, _ in up_projections(experts)]
     (first, matrix), *plus = zip(inner.of_arguments, matrices, strict=True)
-    operands = kernels.Operands(first, (matrix,), table, plus=tuple(plus))
-    options = _options(plan.input_gradient)
-    dx_rows = kernels.tiled_matmul(operands, name="moe_input_gradient", **options).values
+    operands = Operands(first, (matrix,), table, plus=tuple(plus))
+    dx_rows, _ = kernels.tiled_matmul(
+        operands, name="moe_input_gradient", tactic=plan.input_gradient
+    )
     dx = kernels.combine(dx_rows, row_of_pair, input_weights)
 
-    options = _options(plan.weight_gradient) | {"experts": count}
+    options = {"tactic": plan.weight_gradient, "experts": count}
     gradients = {
         "w_down": kernels.weight_gradient(
             dy, token_of_row, inner.scaled_activation, table, transpose=True, **options
@@ -123,40 +131,41 @@ def backward(
 
 
 def grouped_matmul_backward(
-    lhs: jax.Array, rhs: jax.Array, starts: jax.Array, d_out: jax.Array
+    kernels: Kernels, lhs: jax.Array, rhs: jax.Array, starts: jax.Array, d_out: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     groups, depth, columns = rhs.shape
-    tactic = kernels.choose_tactic(choices_for((groups, columns, depth)), len(lhs))
-    table = kernels.table_from_sizes(jnp.diff(starts), len(lhs), tactic.tile_rows)
-    d_lhs = transposed_matmul(d_out, rhs, starts, table, tactic)
+    tactic = kernels.choose_tactic(choices_for(kernels, (groups, columns, depth)), len(lhs))
+    table = table_from_sizes(jnp.diff(starts), len(lhs), tactic.tile_rows)
+    d_lhs = transposed_matmul(kernels, d_out, rhs, starts, table, tactic)
 
-    # TMA reads whole tiles, so one side must be padded.
-    members = kernels.members_of_tiles(table, starts, tactic.tile_rows).ravel()
-    tactic = kernels.choose_tactic(choices_for(rhs.shape), groups * depth)
-    options = _options(tactic) | {"experts": groups}
+    # The kernel gathers only one side, so the other must be padded.
+    members = members_of_tiles(table, starts, tactic.tile_rows).ravel()
+    tactic = kernels.choose_tactic(choices_for(kernels, rhs.shape), groups * depth)
+    options = {"tactic": tactic, "experts": groups}
     return d_lhs, kernels.weight_gradient(lhs, members, _take(d_out, members), table, **options)
 
 
 def transposed_matmul(
+    kernels: Kernels,
     lhs: jax.Array,
     rhs: jax.Array,
     starts: jax.Array,
-    table: kernels.TileTable,
-    tactic: kernels.Tactic,
+    table: TileTable,
+    tactic: Tactic,
 ) -> jax.Array:
     """`grouped_matmul` for an `rhs` of [G, N, K]."""
-    operands = kernels.Operands(lhs, (kernels.Transposed(rhs),), table, group_starts=starts)
-    return kernels.tiled_matmul(operands, name="moe_input_gradient", **_options(tactic)).values
+    operands = Operands(lhs, (Transposed(rhs),), table, group_starts=starts)
+    return kernels.tiled_matmul(operands, name="moe_input_gradient", tactic=tactic).values
 
 
 def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:
     return rows.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _sum_by_expert(rows: jax.Array, table: kernels.TileTable, experts: int) -> jax.Array:
+def _sum_by_expert(rows: jax.Array, table: TileTable, experts: int) -> jax.Array:
     """Padding rows of live tiles must be zero."""
     per_tile = rows.reshape(len(table.expert), -1, rows.shape[1]).sum(1, dtype=jnp.float32)
-    return jnp.where(kernels.tiles_of_experts(table, experts)[..., None], per_tile, 0).sum(1)
+    return jnp.where(tiles_of_experts(table, experts)[..., None], per_tile, 0).sum(1)
 
 
 def _down_biases(ids: jax.Array, weights: jax.Array | None, b_down: jax.Array) -> jax.Array:

@@ -1,39 +1,60 @@
-"""The Pallas kernels for H100 and H200, strung together."""
+"""The Pallas kernels for H100 and H200."""
 
 import functools
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 import pallas_kernels as kernels
 from moe_jax._backends import xla
-from moe_jax._backends.hopper.gradients import apply_experts as run
-from moe_jax._backends.hopper.gradients import grouped_matmul
-from moe_jax._backends.hopper.planning import apply_experts, job_of
 from moe_jax._backends.problem import Problem
+from moe_jax._backends.tiled import Kernels, Stages, shared_obstacle
 from moe_jax._device import current_device
 from moe_jax._rule import RoutingRule
-
-__all__ = ["apply_experts", "grouped_matmul", "job_of", "obstacle", "route", "run"]
 
 
 def obstacle(problem: Problem) -> str | None:
     device = current_device()
     if device.hopper is None:
         return f"the kernels need an H100 or H200 (compute capability 9.0), not {device.name}"
-    if problem.experts > kernels.MAX_EXPERTS:
-        return f"the kernels take up to {kernels.MAX_EXPERTS} experts, not {problem.experts}"
-    dtypes = problem.dtypes
-    if dtypes and set(dtypes.values()) not in ({"bfloat16"}, {"float16"}):
-        found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
-        return f"the kernels need all bfloat16 or all float16, but {found}"
-    if len(set(problem.formats.values())) > 1:
-        found = ", ".join(f"{name} has {kind or 'none'}" for name, kind in problem.formats.items())
-        return f"the kernels need one weight format for all matrices, but {found}"
+    if reason := shared_obstacle(problem, ("bfloat16", "float16")):
+        return reason
     for name, width in problem.widths.items():
         if width % kernels.CHUNK:
             return f"the kernels need {name} to be a multiple of {kernels.CHUNK}, not {width}"
     return None
+
+
+def current_kernels(dtype: DTypeLike) -> Kernels:
+    """Both of the dtypes that they take have the same."""
+    return _kernels_on(current_device().hopper)
+
+
+@functools.cache
+def _kernels_on(gpu: kernels.Gpu) -> Kernels:
+    def bound(function: Any) -> Any:
+        return functools.partial(function, gpu=gpu)
+
+    return Kernels(
+        backend="hopper",
+        gpu=gpu,
+        fused_roundings=("block", "mx"),
+        choices=bound(kernels.Choices),
+        choose_tactic=kernels.choose_tactic,
+        sort_by_expert=bound(kernels.sort_by_expert),
+        quantize_rows=kernels.quantize_rows,
+        tiled_matmul=bound(kernels.tiled_matmul),
+        combine=kernels.combine,
+        matmul_and_save=bound(kernels.matmul_and_save),
+        activation_gradient=bound(kernels.activation_gradient),
+        weight_gradient=bound(kernels.weight_gradient),
+    )
+
+
+_stages = Stages(current_kernels)
+apply_experts, grouped_matmul = _stages.apply_experts, _stages.grouped_matmul
+job_of, run = _stages.job_of, _stages.run
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))

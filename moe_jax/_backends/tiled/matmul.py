@@ -6,14 +6,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import pallas_kernels as kernels
-from moe_jax._device import current_device
+from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._quant.array import Matrix, QuantizedArray
 from moe_jax._quant.format import scheme_of
 from moe_jax._quant.rounding import activation_codes
+from moe_jax._tuning.plan import Tactic
+from pallas_kernels import (
+    DENSE,
+    FP8_BLOCK,
+    Coding,
+    Operands,
+    Quantized,
+    Rounding,
+    Rows,
+    Sorted,
+    TileTable,
+)
 
 # For each format: its kind of codes, and how it rounds activations.
-_FORMATS: dict[str, tuple[Any, kernels.Rounding | None]] = {
+_FORMATS: dict[str, tuple[Any, Rounding | None]] = {
     "fp8": ("fp8", "row"),
     "fp8_block": ("fp8", "block"),
     "int8": ("int8", None),
@@ -24,13 +35,7 @@ _FORMATS: dict[str, tuple[Any, kernels.Rounding | None]] = {
 }
 
 
-def current_gpu() -> kernels.Gpu:
-    gpu = current_device().hopper
-    assert gpu is not None, "`obstacle` has ruled this out."
-    return gpu
-
-
-def per_row(weights: jax.Array | None, routing: kernels.Sorted) -> jax.Array | None:
+def per_row(weights: jax.Array | None, routing: Sorted) -> jax.Array | None:
     """The routing weights in sorted order, with zeros for padding."""
     if weights is None:
         return None
@@ -38,13 +43,13 @@ def per_row(weights: jax.Array | None, routing: kernels.Sorted) -> jax.Array | N
     return places.set(weights, mode="drop", wrap_negative_indices=False)
 
 
-def coding_of(w: Matrix) -> kernels.Coding:
+def coding_of(w: Matrix) -> Coding:
     if not isinstance(w, QuantizedArray):
-        return kernels.DENSE
-    return kernels.Coding(_FORMATS[w.format.name][0], scheme_of(w.format).block[0])
+        return DENSE
+    return Coding(_FORMATS[w.format.name][0], scheme_of(w.format).block[0])
 
 
-def rounding_of(w: Matrix) -> kernels.Rounding | None:
+def rounding_of(w: Matrix) -> Rounding | None:
     return _FORMATS[w.format.name][1] if isinstance(w, QuantizedArray) else None
 
 
@@ -55,40 +60,45 @@ def has_static_scale(w: Matrix) -> bool:
 def as_operand(w: Matrix) -> Any:
     if not isinstance(w, QuantizedArray):
         return w
-    return kernels.Quantized(w.codes, w.scales, w.zero_points, w.global_scale, coding_of(w))
+    return Quantized(w.codes, w.scales, w.zero_points, w.global_scale, coding_of(w))
 
 
 def rows_for(
-    w: Matrix, x: jax.Array, expert_of_row: jax.Array | None = None, only: jax.Array | None = None
-) -> kernels.Rows:
+    kernels: Kernels,
+    w: Matrix,
+    x: jax.Array,
+    expert_of_row: jax.Array | None = None,
+    only: jax.Array | None = None,
+) -> Rows:
     """`x` as `w` multiplies it. A static scale needs `expert_of_row`; `only` lists live rows."""
     if isinstance(w, QuantizedArray) and w.input_scale is not None:
         scales = w.input_scale[expert_of_row][:, None]
-        padding = (0, 0), (0, -x.shape[1] % kernels.FP8_BLOCK)
+        padding = (0, 0), (0, -x.shape[1] % FP8_BLOCK)
         codes = activation_codes(jnp.pad(x, padding).astype(jnp.float32), scales)
-        return kernels.Rows(codes.astype(w.codes.dtype), scales)
+        return Rows(codes.astype(w.codes.dtype), scales)
     rule = rounding_of(w)
-    return kernels.Rows(x) if rule is None else kernels.quantize_rows(x, rule, only)
+    return Rows(x) if rule is None else kernels.quantize_rows(x, rule, only)
 
 
 def matmul(
-    table: kernels.TileTable,
-    tactic: kernels.Tactic,
-    rows: kernels.Rows,
+    kernels: Kernels,
+    table: TileTable,
+    tactic: Tactic,
+    rows: Rows,
     projections: Sequence[tuple[Matrix, jax.Array | None]],
     row_scales: jax.Array | None = None,
     gather: jax.Array | None = None,
     group_starts: jax.Array | None = None,
     **options: Any,
-) -> kernels.Rows:
-    """The arrays are as in `kernels.Operands`, and `options` as in `kernels.tiled_matmul`."""
+) -> Rows:
+    """The arrays are as in `Operands`, and `options` as in `kernels.tiled_matmul`."""
     matrices, biases = zip(*projections, strict=True)
     weights = tuple(map(as_operand, matrices))
-    operands = kernels.Operands(
+    operands = Operands(
         rows.values, weights, table, biases, row_scales, gather, group_starts, rows.scales
     )
-    return kernels.tiled_matmul(operands, tactic=tactic, gpu=current_gpu(), **options)
+    return kernels.tiled_matmul(operands, tactic=tactic, **options)
 
 
-def choices_for(w: Matrix) -> kernels.Choices:
-    return kernels.Choices(w.shape, 1, current_gpu(), coding_of(w))
+def choices_for(kernels: Kernels, w: Matrix) -> Any:
+    return kernels.choices(w.shape, 1, coding=coding_of(w))

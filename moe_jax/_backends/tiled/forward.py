@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-import pallas_kernels as kernels
 from moe_jax._activations import Activation
-from moe_jax._backends.hopper.matmul import (
+from moe_jax._backends.tiled.kernels import Kernels
+from moe_jax._backends.tiled.matmul import (
     choices_for,
-    current_gpu,
     has_static_scale,
     matmul,
     per_row,
@@ -19,10 +18,12 @@ from moe_jax._backends.hopper.matmul import (
 )
 from moe_jax._experts import Experts, up_projections
 from moe_jax._quant.array import Matrix
-from moe_jax._tuning.plan import Plan
+from moe_jax._tuning.plan import Plan, Tactic
+from pallas_kernels import Rows, table_from_sizes
 
 
 def apply_experts(
+    kernels: Kernels,
     x: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None,
@@ -33,48 +34,55 @@ def apply_experts(
 ) -> jax.Array:
     ups, w_down = up_projections(experts), experts.w_down
     tile_rows = plan.form.tile_rows
-    routing = kernels.sort_by_expert(
-        ids, experts=experts.num_experts, tile_rows=tile_rows, gpu=current_gpu()
-    )
+    routing = kernels.sort_by_expert(ids, experts=experts.num_experts, tile_rows=tile_rows)
     table, token_of_row, row_of_pair = routing
     expert_of_row = table.expert.repeat(tile_rows)
 
-    # A scale for a whole row must wait for all of the row's tiles; the epilogue finds the others.
+    # A rounding that the epilogue cannot do, such as with a scale for a whole row, comes after it.
     rule = rounding_of(w_down)
+    rounds_later = rule is not None and rule not in kernels.fused_roundings
+    fused = {"rounding": rule} if rule in kernels.fused_roundings else {}
     up = functools.partial(
         matmul,
+        kernels,
         table,
         plan.up,
         row_scales=per_row(weights, routing) if weight_input else None,
-        dtype=jnp.float32 if rule == "row" else None,
-        rounding=None if rule == "row" else rule,
+        dtype=jnp.float32 if rounds_later else None,
         name="moe_up",
+        **fused,
     )
     if any(has_static_scale(w) for w, _ in ups):  # Each expert's matrix rounds x in its own way.
-        products = (up(rows_for(w, x[token_of_row], expert_of_row), [(w, b)]) for w, b in ups)
-        hidden = kernels.Rows(activation.function(*(product.values for product in products)))
+        products = (
+            up(rows_for(kernels, w, x[token_of_row], expert_of_row), [(w, b)]) for w, b in ups
+        )
+        hidden = Rows(activation.function(*(product.values for product in products)))
     else:
-        rows = rows_for(experts.w_up, x)
+        rows = rows_for(kernels, experts.w_up, x)
         hidden = up(rows, ups, gather=token_of_row, activation=activation.function)
-    if rule == "row":
-        hidden = rows_for(w_down, hidden.values, expert_of_row, only=row_of_pair)
+    if rounds_later:
+        hidden = rows_for(kernels, w_down, hidden.values, expert_of_row, only=row_of_pair)
 
     down = [(w_down, experts.b_down)]
-    outputs = matmul(table, plan.down, hidden, down, dtype=x.dtype, name="moe_down")
+    outputs = matmul(kernels, table, plan.down, hidden, down, dtype=x.dtype, name="moe_down")
     return kernels.combine(outputs.values, row_of_pair, None if weight_input else weights)
 
 
 def grouped_matmul(
+    kernels: Kernels,
     lhs: jax.Array,
     rhs: Matrix,
     starts: jax.Array,
     dtype: DTypeLike,
-    tactic: kernels.Tactic | None = None,
+    tactic: Tactic | None = None,
 ) -> jax.Array:
-    sizes, tactic = jnp.diff(starts), tactic or kernels.choose_tactic(choices_for(rhs), len(lhs))
-    table = kernels.table_from_sizes(sizes, len(lhs), tactic.tile_rows)
+    sizes, tactic = (
+        jnp.diff(starts),
+        tactic or kernels.choose_tactic(choices_for(kernels, rhs), len(lhs)),
+    )
+    table = table_from_sizes(sizes, len(lhs), tactic.tile_rows)
     group_of_row = jnp.arange(len(sizes)).repeat(sizes, total_repeat_length=len(lhs))
-    rows, name = rows_for(rhs, lhs, group_of_row), "moe_grouped_matmul"
+    rows, name = rows_for(kernels, rhs, lhs, group_of_row), "moe_grouped_matmul"
     return matmul(
-        table, tactic, rows, [(rhs, None)], group_starts=starts, dtype=dtype, name=name
+        kernels, table, tactic, rows, [(rhs, None)], group_starts=starts, dtype=dtype, name=name
     ).values

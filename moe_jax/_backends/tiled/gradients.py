@@ -7,15 +7,17 @@ import jax
 from jax.typing import DTypeLike
 
 from moe_jax._activations import Activation
-from moe_jax._backends.hopper import forward, training
+from moe_jax._backends.tiled import forward, training
+from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._experts import Experts
 from moe_jax._quant.array import Matrix, expand, is_quantized
 from moe_jax._tuning.plan import Plan
 from pallas_kernels import vary_like
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(0, 5, 6, 7, 8))
 def apply_experts(
+    kernels: Kernels,
     x: jax.Array,
     ids: jax.Array,
     weights: jax.Array | None,
@@ -26,13 +28,16 @@ def apply_experts(
     training_plan: Plan,
 ) -> jax.Array:
     arrays = x, ids, weights, experts
-    return _apply_experts(*vary_like(arrays, arrays), activation, weight_input, plan, training_plan)
+    settings = activation, weight_input, plan, training_plan
+    return _apply_experts(kernels, *vary_like(arrays, arrays), *settings)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def grouped_matmul(lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def grouped_matmul(
+    kernels: Kernels, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike
+) -> jax.Array:
     arrays = lhs, rhs, starts
-    return _grouped_matmul(*vary_like(arrays, arrays), dtype)
+    return _grouped_matmul(kernels, *vary_like(arrays, arrays), dtype)
 
 
 def _experts_alone(*arguments: Any) -> jax.Array:
@@ -40,37 +45,44 @@ def _experts_alone(*arguments: Any) -> jax.Array:
 
 
 def _experts_forward(*given: Any) -> tuple[jax.Array, Any]:
-    *arrays, activation, weight_input, _, plan = given
+    kernels, *arrays, activation, weight_input, _, plan = given
     x, ids, weights, experts = arrays
     if is_quantized(experts.w_up):
         return _experts_alone(*given), (arrays, None)
-    y, saved = training.forward(x, ids, weights, experts, activation, weight_input, plan)
+    y, saved = training.forward(kernels, x, ids, weights, experts, activation, weight_input, plan)
     return y, (arrays, saved)
 
 
 def _experts_backward(
-    activation: Activation, weight_input: bool, _: Plan, plan: Plan, kept: Any, dy: jax.Array
+    kernels: Kernels,
+    activation: Activation,
+    weight_input: bool,
+    _: Plan,
+    plan: Plan,
+    kept: Any,
+    dy: jax.Array,
 ) -> Any:
     (x, ids, weights, experts), saved = kept
     plain = _expanded(experts, dy)
-    arguments = x, ids, weights, plain, activation, weight_input, plan
+    arguments = kernels, x, ids, weights, plain, activation, weight_input, plan
     saved = training.forward(*arguments)[1] if saved is None else saved
     dx, d_weights, d_experts = training.backward(*arguments, saved, dy)
     return dx, None, d_weights, _unless_frozen(experts, d_experts)
 
 
 def _matmul_forward(*arguments: Any) -> tuple[jax.Array, Any]:
-    return forward.grouped_matmul(*arguments), arguments[:3]
+    return forward.grouped_matmul(*arguments), arguments[1:4]
 
 
-def _matmul_backward(_: DTypeLike, kept: Any, d_out: jax.Array) -> Any:
+def _matmul_backward(kernels: Kernels, _: DTypeLike, kept: Any, d_out: jax.Array) -> Any:
     lhs, rhs, starts = kept
-    d_lhs, d_rhs = training.grouped_matmul_backward(lhs, _expanded(rhs, d_out), starts, d_out)
+    plain = _expanded(rhs, d_out)
+    d_lhs, d_rhs = training.grouped_matmul_backward(kernels, lhs, plain, starts, d_out)
     return d_lhs, _unless_frozen(rhs, d_rhs), None
 
 
 def _expanded(tree: Any, gradient: jax.Array) -> Any:
-    """Expands quantised matrices to 16 bits, but not before `gradient` exists."""
+    """Expands quantised matrices to `gradient`'s dtype, but not before that exists."""
 
     def convert(w: Matrix) -> Any:
         if not is_quantized(w):
@@ -90,7 +102,7 @@ def _unless_frozen(tree: Any, gradients: Any) -> Any:
     )
 
 
-_apply_experts = jax.custom_vjp(_experts_alone, nondiff_argnums=(4, 5, 6, 7))
+_apply_experts = jax.custom_vjp(_experts_alone, nondiff_argnums=(0, 5, 6, 7, 8))
 _apply_experts.defvjp(_experts_forward, _experts_backward)
-_grouped_matmul = jax.custom_vjp(lambda *a: forward.grouped_matmul(*a), nondiff_argnums=(3,))
+_grouped_matmul = jax.custom_vjp(lambda *a: forward.grouped_matmul(*a), nondiff_argnums=(0, 4))
 _grouped_matmul.defvjp(_matmul_forward, _matmul_backward)

@@ -1,0 +1,31 @@
+"""What a back end gives the pipeline."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from pallas_kernels import Gpu, Rounding, Rows, Sorted
+from pallas_kernels.matmul.activation_gradient import ActivationGradient
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernels:
+    """One back end's kernels, bound to a card. `pallas_kernels` documents their arguments.
+
+    A set is part of a trace's key by its identity, so a back end makes each only once.
+    """
+
+    backend: str
+    gpu: Gpu
+    fused_roundings: tuple[Rounding, ...]  # Those that `tiled_matmul` can apply to its result.
+    choices: Callable[..., Any]
+    choose_tactic: Callable[..., Any]
+    sort_by_expert: Callable[..., Sorted]
+    quantize_rows: Callable[..., Rows]
+    tiled_matmul: Callable[..., Rows]
+    combine: Callable[..., jax.Array]
+    matmul_and_save: Callable[..., tuple[jax.Array, tuple[jax.Array, ...]]]
+    activation_gradient: Callable[..., ActivationGradient]
+    weight_gradient: Callable[..., jax.Array]
