@@ -9,16 +9,19 @@ import triton.language as tl
 
 from moe_triton.card import Card
 from moe_triton.kernels.formula import evaluate, trace
-from moe_triton.kernels.indices import both, in_matrix
+from moe_triton.kernels.indices import both, in_matrix, is_below
 from moe_triton.kernels.launch import kernel
 from moe_triton.kernels.layout import launch_matmul, output_shape
 from moe_triton.kernels.loop import multiply
-from moe_triton.kernels.tile import find_tile, place_of_block
+from moe_triton.kernels.tile import Tile, find_tile, place_of_block
 from moe_triton.tactic import Tactic
 from pallas_kernels import Operands
 from pallas_kernels.common import shaped
 from pallas_kernels.matmul.activation_gradient import ActivationGradient
 from pallas_kernels.matmul.epilogue import Activation
+
+# Columns that the epilogue takes at a time: a whole tile would spill registers.
+_PIECE = tl.constexpr(32)
 
 
 @functools.partial(jax.jit, static_argnames=("tactic", "gpu", "precision", "activation"))
@@ -67,22 +70,47 @@ def _activation_gradient(
     if row_tile >= tl.load(table[0]):
         return
     tile = find_tile(row_tile, column_tile, table, gather, None, layout)
-    gradient = multiply(terms, None, tile, layout)[0]
+    pieces = _cut(multiply(terms, None, tile, layout)[0])
 
-    offsets = in_matrix(tile.rows, tile.columns, layout.columns)
+    width: tl.constexpr = pieces[0].shape[1]
+    columns, dots = tile.first_column + tl.arange(0, width), tl.zeros(tile.rows.shape, tl.float32)
+    arguments = _load_saved(saved, tile, columns, layout)
+    for i in tl.static_range(len(pieces)):
+        results = evaluate(formula, arguments)
+        if i + 1 < len(pieces):  # Before the stores, to overlap them.
+            arguments = _load_saved(saved, tile, columns + width, layout)
+        gradient, value = pieces[i], results[0]
+        dots += tl.sum(gradient * value, 1)
+        if row_scales is not None:
+            scales = tl.load(row_scales + tile.rows)[:, None]
+            gradient, value = gradient * scales, value * scales
+        offsets = in_matrix(tile.rows, columns, layout.columns)
+        is_column = is_below(columns, layout.columns, layout.tile_columns)[None, :]
+        tl.store(scaled_activation + offsets, value, is_column)
+        tl.store(of_first + offsets, gradient * results[1], is_column)
+        if of_second is not None:
+            tl.store(of_second + offsets, gradient * results[2], is_column)
+        columns += width
+    across: tl.constexpr = (layout.columns + layout.tile_columns - 1) // layout.tile_columns
+    tl.store(of_scales + tile.rows.to(tl.int64) * across + column_tile, dots)
+
+
+@triton.jit
+def _cut(values: tl.tensor) -> tl.tuple:
+    """Into pieces that lie side by side."""
+    if values.shape[1] <= _PIECE:
+        return (values,)
+    else:
+        halves = values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1)
+        left, right = halves.split()
+        return _cut(left) + _cut(right)
+
+
+@triton.jit
+def _load_saved(saved: tl.tuple, tile: Tile, columns: tl.tensor, layout: tl.constexpr) -> tl.tuple:
+    offsets = in_matrix(tile.rows, columns, layout.columns)
+    is_inside = both(tile.is_row, is_below(columns, layout.columns, layout.tile_columns))
     arguments = ()
     for i in tl.static_range(len(saved)):
-        argument = tl.load(saved[i] + offsets, both(tile.is_row, tile.is_column), 0.0)
-        arguments = arguments + (argument.to(tl.float32),)
-    results = evaluate(formula, arguments)
-
-    value = results[0]
-    across: tl.constexpr = (layout.columns + layout.tile_columns - 1) // layout.tile_columns
-    tl.store(of_scales + tile.rows.to(tl.int64) * across + column_tile, tl.sum(gradient * value, 1))
-    if row_scales is not None:
-        scales = tl.load(row_scales + tile.rows)[:, None]
-        gradient, value = gradient * scales, value * scales
-    tl.store(scaled_activation + offsets, value, tile.is_column[None, :])
-    tl.store(of_first + offsets, gradient * results[1], tile.is_column[None, :])
-    if of_second is not None:
-        tl.store(of_second + offsets, gradient * results[2], tile.is_column[None, :])
+        arguments = arguments + (tl.load(saved[i] + offsets, is_inside, 0.0).to(tl.float32),)
+    return arguments

@@ -91,7 +91,10 @@ def _place(
     top_k: tl.constexpr,
     tile_rows: tl.constexpr,
 ) -> None:
-    table, first = (live_tiles, experts_of_tiles, first_tiles, expert_rows), tl.program_id(0) * share
+    table, first = (
+        (live_tiles, experts_of_tiles, first_tiles, expert_rows),
+        tl.program_id(0) * share,
+    )
     if counts is None:
         earlier = _histogram(ids, 0, first, experts, bins, batch)
         sizes = earlier + _histogram(ids, first, pairs, experts, bins, batch)

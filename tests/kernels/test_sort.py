@@ -1,15 +1,13 @@
 import numpy as np
 import pytest
 
-from moe_jax._device import current_device
-from pallas_kernels import sort_by_expert, table_from_sizes
-from tests.support.targets import CARD, on, on_kernels
+from pallas_kernels import table_from_sizes
+from tests.support.targets import CARD, TRITON, TRITON_CARD, kernels_of, on, on_kernels
 
 
-def check(ids, experts, tile_rows):
-    gpu = current_device().hopper
-    table, token_of_row, row_of_pair = sort_by_expert(
-        ids.astype(np.int32), experts=experts, tile_rows=tile_rows, gpu=gpu
+def check(backend, ids, experts, tile_rows):
+    table, token_of_row, row_of_pair = kernels_of(backend).sort_by_expert(
+        ids.astype(np.int32), experts=experts, tile_rows=tile_rows
     )
     expected_rows, entries = np.full(ids.size, -1), []
     for expert in range(experts):
@@ -34,13 +32,24 @@ def check(ids, experts, tile_rows):
     ("tokens", "top_k", "experts", "tile_rows"), [(1, 1, 1, 16), (43, 3, 130, 16), (700, 3, 5, 48)]
 )
 def test_is_stable_and_builds_the_table(backend, tokens, top_k, experts, tile_rows):
-    check(np.random.default_rng(0).integers(-1, experts + 1, (tokens, top_k)), experts, tile_rows)
+    check(
+        backend,
+        np.random.default_rng(0).integers(-1, experts + 1, (tokens, top_k)),
+        experts,
+        tile_rows,
+    )
 
 
-@on(CARD)
+@on(*TRITON)
+@pytest.mark.parametrize("experts", [3, 200])
+def test_enough_pairs_to_be_counted_in_a_launch_of_their_own(backend, experts):
+    check(backend, np.random.default_rng(0).integers(-1, experts + 1, (1500, 3)), experts, 32)
+
+
+@on(CARD, TRITON_CARD)
 @pytest.mark.parametrize(("tokens", "experts"), [(8192, 64), (81_921, 1024), (5000, 2)])
 def test_many_pairs(backend, tokens, experts):
     rng = np.random.default_rng(0)
-    check(rng.integers(-1, experts + 1, (tokens, 8)), experts, 128)
-    check(np.full((tokens, 8), experts - 1), experts, 128)
-    check(rng.zipf(1.5, (tokens, 8)).clip(max=10**6) - 1, experts, 128)
+    check(backend, rng.integers(-1, experts + 1, (tokens, 8)), experts, 128)
+    check(backend, np.full((tokens, 8), experts - 1), experts, 128)
+    check(backend, rng.zipf(1.5, (tokens, 8)).clip(max=10**6) - 1, experts, 128)

@@ -16,7 +16,7 @@ from tests.support.data import (
     random_experts,
     random_routes,
 )
-from tests.support.targets import CARD, on, with_reference
+from tests.support.targets import CARD, TRITON, TRITON_CARD, on, with_reference
 
 
 def check_shape(backend, tokens, count, top_k, hidden, inner, dtype=jnp.bfloat16, **options):
@@ -48,22 +48,22 @@ def test_extreme_counts(backend, tokens, count, top_k):
     check_shape(backend, tokens, count, top_k, 64, 64)
 
 
-@on("xla", CARD)
+@on("xla", CARD, TRITON_CARD)
 @pytest.mark.parametrize("tokens", [3, 400])
 @pytest.mark.parametrize(("hidden", "inner"), [(2880, 2880), (2048, 1408)])
 def test_real_ragged_sizes(backend, tokens, hidden, inner):
     check_shape(backend, tokens, 3, 2, hidden, inner)
 
 
-@on("xla", CARD)
+@on("xla", CARD, TRITON_CARD)
 @pytest.mark.parametrize("tokens", [7, 100, 2000, 20_001])
 def test_many_tokens_on_many_experts(backend, tokens):
     check_shape(backend, tokens, 32, 4, 256, 128)
 
 
-@on("xla")
+@on("xla", *TRITON)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_sizes_that_the_kernels_do_not_take(backend, dtype):
+def test_sizes_that_hopper_does_not_take(backend, dtype):
     check_shape(backend, 1300, 2, 2, 100, 37, dtype)
 
 
@@ -116,7 +116,7 @@ def test_nan_in_one_token_or_an_unused_expert_reaches_no_other_token(backend, to
     assert jnp.isfinite(clean).all()
 
 
-@on(CARD)  # The interpreter fills all fresh memory with NaN in every test.
+@on(CARD, TRITON_CARD)  # The interpreter fills all fresh memory with NaN in every test.
 @pytest.mark.parametrize("tokens", [6, 50, 400])
 def test_memory_full_of_nan_beforehand(backend, tokens):
     operands = normal(0, (tokens, 64)), *random_routes(tokens, 4, 2), random_experts(4, bias=True)
@@ -147,14 +147,14 @@ def test_any_routing(backend, ids, seed):
     assert_matches_reference(backend, x, np.reshape(ids, (20, 3)), weights, experts)
 
 
-@on("xla", CARD)
+@on("xla", CARD, TRITON_CARD)
 @settings(max_examples=6)
 @given(st.integers(1, 700), st.integers(1, 20), st.integers(1, 5), st.integers(1, 5))
 def test_any_shape(backend, tokens, count, hidden_chunks, inner_chunks):
     check_shape(backend, tokens, count, min(count, 3), 64 * hidden_chunks, 64 * inner_chunks)
 
 
-@on("xla", CARD)
+@on("xla", CARD, TRITON_CARD)
 @pytest.mark.parametrize("tokens", [8, 300, 3000])
 def test_repeats_are_bit_equal_and_one_program_takes_every_routing(backend, tokens):
     x, experts = normal(0, (tokens, 512)), random_experts(16, 512, 256)
@@ -167,7 +167,7 @@ def test_repeats_are_bit_equal_and_one_program_takes_every_routing(backend, toke
             np.testing.assert_array_equal(compiled(x, *routes, experts), first)
 
 
-@on(pytest.param("xla", marks=pytest.mark.slow), CARD)
+@on(pytest.param("xla", marks=pytest.mark.slow), CARD, TRITON_CARD)
 def test_offsets_past_two_to_the_31(backend):
     tokens, hidden = 38_000, 7168
     x = jax.random.normal(jax.random.key(0, impl="rbg"), (tokens, hidden), jnp.bfloat16)

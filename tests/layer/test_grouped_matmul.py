@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from moe_jax import grouped_matmul
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, on, with_reference
+from tests.support.targets import CARD, TRITON_CARD, on, with_reference
 
 
 def check(backend, rows, sizes, depth=128, columns=192, dtype=jnp.bfloat16, meant_sizes=None):
@@ -28,7 +28,7 @@ def test_matches_ragged_dot(backend, rows, sizes):
     check(backend, rows, sizes)
 
 
-@on("xla", CARD)
+@on("xla", CARD, TRITON_CARD)
 def test_many_tiles_in_float16(backend):
     check(backend, 9000, [4001, 0, 1, 3000, 1500], 320, 2880, jnp.float16)
 

@@ -9,7 +9,7 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoE, RoutingRule
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, on, with_reference
+from tests.support.targets import CARD, TRITON, on, with_reference
 
 EVERYTHING = {
     "routing": RoutingRule("sigmoid", num_groups=2, top_groups=1, scale=2.5),
@@ -151,7 +151,7 @@ def test_dtypes_promote_as_in_flax(x_dtype, param_dtype, dtype, expected):
     assert (y.dtype, aux.router_logits.dtype) == (expected, jnp.float32)
 
 
-@on("xla", CARD)  # The interpreter's callbacks cannot be batched.
+@on("xla", CARD, *TRITON)  # Pallas's interpreter's callbacks cannot be batched.
 def test_vmap_and_scan_over_stacked_layers(backend):
     def build(key):
         return make_layer(backend, seed=key, use_bias=True, bias_init=nnx.initializers.normal(0.5))

@@ -10,10 +10,10 @@ from moe_jax._functions import Pipeline
 from moe_jax._parallel.dispatch.exchange import Routed
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.meshes import STRATEGIES, make_mesh
-from tests.support.targets import CARD, on
+from tests.support.targets import CARD, TRITON, TRITON_CARD, on
 
 
-@on(CARD)
+@on(CARD, TRITON_CARD)
 @pytest.mark.parametrize("dispatch", STRATEGIES)
 def test_each_strategy_on_a_mesh_of_one(backend, dispatch):
     mesh = make_mesh(devices=jax.devices(), expert=1)
@@ -35,7 +35,7 @@ def test_each_strategy_on_a_mesh_of_one(backend, dispatch):
         assert_close(mine.ravel(), wanted.ravel(), 1e-2)
 
 
-@on("xla", CARD)
+@on("xla", CARD, *TRITON)
 def test_the_shares_of_eight_ranks_add_up_to_the_layer(backend):
     experts, x, (ids, weights) = (
         random_experts(8, 192, 256),

@@ -13,7 +13,7 @@ import moe_jax
 from moe_jax import WeightFormat, dequantize, quantize
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import every_format
-from tests.support.targets import assume_h100, on, with_reference
+from tests.support.targets import TRITON, assume_h100, on, with_reference
 
 ROUNDS_ACTIVATIONS = "fp8", "fp8_block", "mxfp4_fp8"
 
@@ -35,7 +35,7 @@ def rounded_rows(name, x):
     return np.concatenate(blocks, axis=1)
 
 
-@on("reference", "xla")
+@on("reference", "xla", *TRITON)
 @every_format
 def test_grouped_matmul_multiplies_the_documented_values(backend, weight_format):
     lhs, sizes = np.asarray(normal(0, (20, 200)), np.float32), jnp.array([7, 0, 11])
@@ -44,7 +44,7 @@ def test_grouped_matmul_multiplies_the_documented_values(backend, weight_format)
     assert_close(moe_jax.grouped_matmul(lhs, rhs, sizes, backend=backend), expected)
 
 
-@on("reference", "xla")
+@on("reference", "xla", *TRITON)
 def test_a_static_input_scale_replaces_the_per_token_one(backend):
     lhs, sizes = np.asarray(normal(0, (4, 64), jnp.float32)), jnp.array([2, 2])
     scales = np.array([2**-9, 0.3], np.float32)  # The first saturates.
@@ -54,7 +54,7 @@ def test_a_static_input_scale_replaces_the_per_token_one(backend):
     assert_close(moe_jax.grouped_matmul(lhs, rhs, sizes, backend=backend), expected)
 
 
-@on("xla")
+@on("xla", *TRITON)
 @every_format
 def test_matches_the_reference_on_the_same_operands(backend, weight_format):
     experts = quantize(random_experts(4, 192, 160, bias=True), weight_format)
@@ -77,7 +77,7 @@ def test_a_row_of_zeros_gives_zeros_and_nan_stays_in_its_row(backend, name):
     assert jnp.isnan(y).any(1).tolist() == [False, False, True, False]
 
 
-@on("reference", "xla")
+@on("reference", "xla", *TRITON)
 @pytest.mark.parametrize(("name", "tolerance"), [("int4", 1e-4), ("fp8_block", 0.1)])
 def test_x_and_the_routing_weights_get_gradients(backend, name, tolerance):
     (ids, weights), small = random_routes(9, 4, 2), quantize(random_experts(4, bias=True), name)

@@ -1,4 +1,4 @@
-"""The `hopper` back end on quantised weights, against the reference on the same codes."""
+"""The kernels on quantised weights, against the reference on the same codes."""
 
 import dataclasses
 
@@ -11,10 +11,9 @@ import moe_jax
 from moe_jax import WeightFormat, dequantize, quantize
 from moe_jax._quant.array import pack_matrix, rounds_activations
 from moe_jax._quant.schemes import SCHEMES, Parts
-from pallas_kernels import quantize_rows
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import every_format, name_of
-from tests.support.targets import CARD, interpreted, on, on_kernels
+from tests.support.targets import CARD, TRITON, TRITON_CARD, interpreted, kernels_of, on, on_kernels
 
 
 def check(backend, experts, tokens, dtype=jnp.bfloat16, activation="swiglu", weight_input=False):
@@ -32,21 +31,21 @@ def test_few_tokens_on_sizes_that_no_block_divides(backend, weight_format):
     check(backend, quantize(random_experts(3, 192, 320, bias=True), weight_format), 9)
 
 
-@on(CARD, pytest.param("interpreted", marks=pytest.mark.slow))
+@on(CARD, pytest.param("interpreted", marks=pytest.mark.slow), *TRITON)
 @every_format
 def test_many_tokens_in_float16_with_the_weight_on_the_input(backend, weight_format):
     experts = quantize(random_experts(2, 320, 192, bias=True), weight_format)
     check(backend, experts, 170, jnp.float16, moe_jax.ClampedSwiGLU(), weight_input=True)
 
 
-@on(CARD)
+@on(CARD, *TRITON)
 @pytest.mark.parametrize("name", ["fp8", "fp8_block", "int4"])
 @pytest.mark.parametrize("tokens", [9, 170])
 def test_matrices_smaller_than_a_tile_or_a_step(backend, name, tokens):
     check(backend, quantize(random_experts(2, bias=True), name), tokens)
 
 
-@on(CARD)
+@on(CARD, TRITON_CARD)
 @pytest.mark.parametrize("name", ["fp8", "fp8_block", "mxfp4", "mxfp4_fp8"])
 @pytest.mark.parametrize("tokens", [150, 3000])
 def test_real_ragged_sizes_with_no_gate(backend, name, tokens):
@@ -114,7 +113,7 @@ def test_each_weight_is_decoded_with_one_rounding_at_most(backend, weight_format
 def test_activations_get_the_codes_that_xla_gives_them(backend, name, rule):
     sizes = jnp.exp(3 * normal(1, (9, 2112)))
     x = (normal(0, sizes.shape) * sizes).at[1].set(0).at[2, 5].set(3e20).at[3].set(1.75)
-    values, scales = quantize_rows(x, rule)
+    values, scales = kernels_of(backend).quantize_rows(x, rule)
     rounded = np.asarray(values).astype(np.float32)
     if scales is not None:
         assert not rounded[:, 2112:].any()

@@ -12,6 +12,7 @@ import jax
 import pytest
 
 import pallas_kernels
+from moe_jax._backends import BACKENDS
 from moe_jax._device import Device, assume_device
 from moe_triton import Card
 
@@ -42,6 +43,10 @@ def on(*targets):
 
 with_reference = on("reference", *TARGETS)
 on_kernels = on("interpreted", CARD, *TRITON)
+
+
+def kernels_of(backend):
+    return BACKENDS[backend].current_kernels("bfloat16")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from flax import nnx
 import moe_jax
 from examples import train
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, on
+from tests.support.targets import CARD, TRITON, TRITON_CARD, on
 
 X = normal(0, (3, 20, 64))
 
@@ -33,7 +33,7 @@ def assert_states_close(actual, expected):
         assert_close(mine.ravel(), wanted.ravel(), 1e-2)
 
 
-@on("xla", CARD)  # The interpreter cannot run under these transforms.
+@on("xla", CARD, *TRITON)  # Pallas's interpreter cannot run under these transforms.
 @pytest.mark.parametrize("transform", [nnx.vmap, nnx.scan], ids=["vmap", "scan"])
 @pytest.mark.slow
 def test_stacked_float32_layers_with_bfloat16_compute_and_remat(backend, transform):
@@ -48,7 +48,7 @@ def test_stacked_float32_layers_with_bfloat16_compute_and_remat(backend, transfo
     assert_states_close(gradients(backend, jnp.bfloat16), gradients("reference", jnp.float32))
 
 
-@on("xla", CARD)
+@on("xla", CARD, TRITON_CARD)
 def test_a_restored_run_continues_with_the_same_losses(backend, tmp_path):
     def start():
         layer = make_layer(backend)

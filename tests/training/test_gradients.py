@@ -10,7 +10,7 @@ import pytest
 import moe_jax
 from moe_jax._activations import ACTIVATIONS, resolve_activation
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.targets import CARD, on, on_kernels
+from tests.support.targets import CARD, TRITON, TRITON_CARD, on, on_kernels
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "activation", "weight_input"))
@@ -44,11 +44,12 @@ def check(backend, x, ids, weights, experts, **options):
     return actual
 
 
+@on("xla", *TRITON)
 @pytest.mark.parametrize("weight_input", [False, True])
-def test_in_float32(weight_input):
+def test_in_float32(backend, weight_input):
     experts = random_experts(5, dtype=jnp.float32, bias=True)
     x = normal(0, (9, 64), jnp.float32)
-    check("xla", x, *random_routes(9, 4, 2), experts, weight_input=weight_input)
+    check(backend, x, *random_routes(9, 4, 2), experts, weight_input=weight_input)
 
 
 def test_on_sizes_that_no_tile_divides(backend):
@@ -90,7 +91,7 @@ def test_activations_with_no_routing_weights(backend, activation):
     )
 
 
-@on(CARD)
+@on(CARD, TRITON_CARD)
 def test_many_tiles_and_bit_equal_repeats(backend):
     operands = normal(0, (3000, 1472)), *random_routes(3000, 16, 4), random_experts(16, 1472, 832)
     first = check(backend, *operands)
