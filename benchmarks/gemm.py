@@ -25,9 +25,9 @@ from benchmarks.gemm_problem import LAYOUTS, SIZES, GemmProblem
 from benchmarks.limits import find_limits
 from benchmarks.result import NotSupportedError, Result
 from benchmarks.workload import DTYPES, resolve_dtype
-from moe_jax._backends import BACKEND_NAMES, Problem, choose_backend
-from moe_jax._backends.hopper.matmul import choices_for
-from pallas_kernels import Choices, Tactic, choose_tactic
+from moe_jax._backends import BACKEND_NAMES, TILED_BACKENDS, Problem, choose_backend
+from moe_jax._backends.tiled.matmul import choices_for
+from moe_jax._tuning.tactics import Choices, Tactic, choose_tactic
 
 _FIELDS = "tile_rows", "tile_columns", "depth", "swap", "stages", "band_tiles"
 _FIGURES = "µs", "MFLOP", "bytes", "TFLOP/s", "GB/s", "of limit", "error"
@@ -105,11 +105,12 @@ class _Selection:
         except ValueError as error:
             yield dataclasses.replace(row, disposition="not_supported", reason=str(error)), None
             return
-        if row.backend != "hopper":
+        if row.backend not in TILED_BACKENDS:
             yield row, None
             return
-        choices = choices_for(problem.abstract_operands.b)
-        choices = dataclasses.replace(choices, is_training=problem.layout == "nk")
+        a, b, _ = problem.abstract_operands
+        kernels = TILED_BACKENDS[row.backend].current_kernels(a.dtype)
+        choices = choices_for(kernels, a, b, is_training=problem.layout == "nk")
         for pick, fields in itertools.product(tactics.picked(choices, self.picks), self.fields):
             tactic = pick or _with_fields(choices, problem.rows, fields)
             if isinstance(tactic, NotSupportedError):
@@ -126,7 +127,7 @@ class _Selection:
             raise ValueError("a weight format has one layout, which counts as kn")
         widths = {"k": problem.k, "n": problem.n}
         backend = choose_backend(self.backend, Problem(problem.groups, {"A": dtype.name}, widths))
-        if backend != "hopper" and not self.is_automatic:
+        if backend not in TILED_BACKENDS and not self.is_automatic:
             raise ValueError(f"the {backend} back end has no tactics")
         return backend
 
@@ -135,11 +136,11 @@ def _with_fields(choices: Choices, rows: int, fields: Any) -> Tactic | NotSuppor
     """The listed tactic with this tile that is most like the heuristic's; any stages and band."""
     usual, free = choose_tactic(choices, rows), {n: fields[n] for n in _FIELDS[4:] if n in fields}
     tile = {name: value for name, value in fields.items() if name not in free}
-    matches = [t for t in choices.tactics if all(getattr(t, n) == v for n, v in tile.items())]
+    matches = [t for t in choices.tactics if all(getattr(t, n, None) == v for n, v in tile.items())]
     if not matches:
         return NotSupportedError(f"no tactic has {', '.join(f'{n}={v}' for n, v in tile.items())}")
     tactic = min(
-        matches, key=lambda t: sum(getattr(t, n) != getattr(usual, n) for n in _FIELDS[:4])
+        matches, key=lambda t: sum(getattr(t, n, 0) != getattr(usual, n, 0) for n in _FIELDS[:4])
     )
     try:
         if free.get("stages", 0) > tactic.stages:

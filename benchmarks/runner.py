@@ -14,7 +14,7 @@ from benchmarks.limits import find_limits, require_memory
 from benchmarks.method import Method
 from benchmarks.output import Output
 from benchmarks.result import NotSupportedError, Result
-from moe_jax._backends import choose_backend, hopper
+from moe_jax._backends import TILED_BACKENDS, choose_backend
 from moe_jax._functions import experts_problem
 from moe_jax._tuning.plan import Plan
 
@@ -82,10 +82,11 @@ class Runner:
             yield Result("moe_jax", "not_supported", str(error)), None
             return
         row = Result("moe_jax", "not_run", backend=backend)
-        if backend != "hopper" or entry.is_on_mesh:
+        if backend not in TILED_BACKENDS or entry.is_on_mesh:
             yield row, None
             return
-        job = hopper.job_of(share.abstract_experts, share.top_k, share.dtype, share.is_training)
+        job_of = TILED_BACKENDS[backend].job_of
+        job = job_of(share.abstract_experts, share.top_k, share.dtype, share.is_training)
         for plan in tactics.plans(job, math.ceil(tokens * share.top_k / share.ranks), entry.chosen):
             if isinstance(plan, NotSupportedError):
                 yield dataclasses.replace(row, disposition="not_supported", reason=str(plan)), None
@@ -102,9 +103,10 @@ class Runner:
             raise NotSupportedError(str(error)) from error
         is_split, is_training = entry.part != "layer", share.is_training
         obstacles = {
-            f"the {backend} back end has no tactics": entry.chosen and backend != "hopper",
+            f"the {backend} back end has no tactics": entry.chosen
+            and backend not in TILED_BACKENDS,
             f"the {backend} back end does not run the projections apart": (
-                is_split and backend != "hopper"
+                is_split and backend not in TILED_BACKENDS
             ),
             "on a mesh, only the whole layer is timed, with its own tactics: add --rank": (
                 entry.is_on_mesh and (is_split or entry.chosen)

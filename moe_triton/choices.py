@@ -20,7 +20,6 @@ class Choices:
 
     Attributes:
       item_bytes: Of the tokens' dtype.
-      role: The matmul's name in a plan. Those of the backward pass have limits of their own.
     """
 
     shape: tuple[int, ...]
@@ -29,7 +28,6 @@ class Choices:
     coding: Coding = DENSE
     is_training: bool = False
     item_bytes: int = 2
-    role: str = ""
 
     @property
     def forms(self) -> list[Form]:
@@ -42,7 +40,7 @@ class Choices:
         """The values of `tile_columns`, widest first."""
         # Only plain 16-bit operands leave half of the registers free for sums.
         is_lean = self.coding == DENSE and self.item_bytes == 2
-        widest = (256 if is_lean and self.role != "activation_gradient" else 128) // self.matrices
+        widest = (256 if is_lean else 128) // self.matrices
         return [w for w in _WIDTHS if w <= widest and (w < 2 * self.shape[2] or w == _WIDTHS[-1])]
 
     def tactic(self, form: Form, width: int) -> Tactic:
@@ -94,7 +92,7 @@ class Choices:
 
 
 def choose_tactic(choices: Choices, rows: int, form: Form | None = None) -> Tactic:
-    """For `rows` rows in all. The form depends only on `rows` and E, so matmuls can share a sort."""
+    """For `rows` rows in all. The form depends only on `rows` and E."""
     experts, _, columns = choices.shape
     # While one tile can hold a busy expert's rows, its weights are read once.
     busy_rows = busy_expert_rows(rows, experts)

@@ -1,5 +1,6 @@
 """The back ends, and the choice between them."""
 
+from types import ModuleType
 from typing import Protocol
 
 import jax
@@ -50,6 +51,8 @@ BACKENDS: dict[str, Backend] = {
     "xla": xla,
     "reference": reference,
 }
+# Those with tactics. They also have `current_kernels`, `job_of` and `run`.
+TILED_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": triton}
 BACKEND_NAMES = ("auto", *BACKENDS)
 
 
@@ -61,8 +64,25 @@ def choose_backend(name: str, problem: Problem) -> str:
             raise ValueError(f"backend={name!r} cannot run this: {reason}. Use 'auto' or 'xla'.")
         return name
     chosen = next(name for name, backend in BACKENDS.items() if not backend.obstacle(problem))
-    if (device := current_device()).is_gpu:
-        faster = list(BACKENDS)[0 if device.hopper else 1 : list(BACKENDS).index(chosen)]
-        if reasons := [f"for {name!r}, {BACKENDS[name].obstacle(problem)}" for name in faster]:
-            warn_once(f"moe_jax is using the slower {chosen!r} back end: {'; '.join(reasons)}.")
+    if current_device().is_gpu and (reasons := _why_not_faster(chosen, problem)):
+        warn_once(f"moe_jax is using the slower {chosen!r} back end: {reasons}.")
     return chosen
+
+
+def choose_tiled_backend(name: str, problem: Problem) -> str:
+    """`choose_backend` for the tuner."""
+    _checks.choice("backend", name, ("auto", *TILED_BACKENDS))
+    if (chosen := choose_backend(name, problem)) not in TILED_BACKENDS:
+        raise ValueError(
+            "Only the hopper and triton back ends have tactics to tune, and "
+            f"{_why_not_faster(chosen, problem)}."
+        )
+    return chosen
+
+
+def _why_not_faster(chosen: str, problem: Problem) -> str:
+    """Empty if `chosen` is the best that this kind of GPU has."""
+    device, faster = current_device(), list(BACKENDS)[: list(BACKENDS).index(chosen)]
+    if device.is_gpu and device.hopper is None:
+        faster.remove("hopper")
+    return "; ".join(f"for {name!r}, {BACKENDS[name].obstacle(problem)}" for name in faster)

@@ -40,8 +40,6 @@ def _kernels_on(gpu: kernels.Gpu) -> Kernels:
         backend="hopper",
         gpu=gpu,
         fused_roundings=("block", "mx"),
-        choices=bound(kernels.Choices),
-        choose_tactic=kernels.choose_tactic,
         sort_by_expert=bound(kernels.sort_by_expert),
         quantize_rows=kernels.quantize_rows,
         tiled_matmul=bound(kernels.tiled_matmul),

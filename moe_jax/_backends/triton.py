@@ -21,9 +21,7 @@ _ALLOW_TF32 = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F
 def obstacle(problem: Problem) -> str | None:
     device = current_device()
     if device.card is None or device.card.capability < moe_triton.MIN_CAPABILITY:
-        return (
-            f"the kernels need an NVIDIA GPU of compute capability 8.0 or more, not {device.name}"
-        )
+        return f"the kernels need an NVIDIA GPU from compute capability 8.0 on, not {device.name}"
     return shared_obstacle(problem, ("bfloat16", "float16", "float32")) or _import_failure()
 
 
@@ -41,13 +39,12 @@ def _import_failure() -> str | None:
 
 def current_kernels(dtype: DTypeLike) -> Kernels:
     """The precision is read here, so that a backward pass has that of its forward pass."""
-    item_bytes = jnp.dtype(dtype).itemsize
-    is_exact = item_bytes == 4 and jax.default_matmul_precision.value not in _ALLOW_TF32
-    return _kernels_on(current_device().card, item_bytes, "tf32x3" if is_exact else "tf32")
+    is_exact = dtype == jnp.float32 and jax.default_matmul_precision.value not in _ALLOW_TF32
+    return _kernels_on(current_device().card, "tf32x3" if is_exact else "tf32")
 
 
 @functools.cache
-def _kernels_on(gpu: moe_triton.Card, item_bytes: int, precision: str) -> Kernels:
+def _kernels_on(gpu: moe_triton.Card, precision: str) -> Kernels:
     from moe_triton import kernels
 
     def multiplying(function: Any) -> Any:
@@ -57,8 +54,6 @@ def _kernels_on(gpu: moe_triton.Card, item_bytes: int, precision: str) -> Kernel
         backend="triton",
         gpu=gpu,
         fused_roundings=(),
-        choices=functools.partial(moe_triton.Choices, gpu=gpu, item_bytes=item_bytes),
-        choose_tactic=moe_triton.choose_tactic,
         sort_by_expert=functools.partial(kernels.sort_by_expert, gpu=gpu),
         quantize_rows=functools.partial(kernels.quantize_rows, gpu=gpu),
         tiled_matmul=multiplying(kernels.tiled_matmul),

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-import moe_triton
-from pallas_kernels import Choices, Coding, Form, Gpu, Tactic, choose_tactic
+from moe_jax._tuning.tactics import Choices, Form, Tactic, choose_tactic, list_choices
+from pallas_kernels import Coding, Gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Plan:
 class Job:
     """All that the best plan depends on, except the number of tokens."""
 
+    backend: str
     device: str
     weights: str  # Their dtype, or their format with its options.
     experts: int
@@ -47,8 +48,7 @@ class Job:
     is_training: bool
     gpu: Gpu
     coding: Coding
-    backend: str = "hopper"
-    item_bytes: int = 2
+    item_bytes: int = 2  # Of the tokens' dtype.
 
     @property
     def matmuls(self) -> dict[str, Choices]:
@@ -56,9 +56,9 @@ class Job:
 
         def choices(inputs: int, outputs: int, matrices: int = 1) -> Choices:
             shape = self.experts, inputs, outputs
-            if self.backend == "triton":
-                return moe_triton.Choices(shape, matrices, self.gpu, self.coding, self.is_training, self.item_bytes)
-            return Choices(shape, matrices, self.gpu, self.coding, self.is_training)
+            return list_choices(
+                self.gpu, shape, matrices, self.coding, self.is_training, self.item_bytes
+            )
 
         inward, outward = (self.hidden, self.intermediate), (self.intermediate, self.hidden)
         matmuls = {"up": choices(*inward, self.up_matrices), "down": choices(*outward)}
@@ -69,10 +69,11 @@ class Job:
         return matmuls
 
     def heuristic(self, rows: int, form: Form | None = None) -> Plan:
+        form = form or choose_tactic(self.matmuls["up"], rows).form
         # A weight gradient's tiles cut up the matrices, rather than the rows.
         heights = {"weight_gradient": self.experts * self.hidden}
         tactics = {
-            name: (moe_triton.choose_tactic if self.backend == "triton" else choose_tactic)(choices, heights.get(name, rows), form)
+            name: choose_tactic(choices, heights.get(name, rows), form)
             for name, choices in self.matmuls.items()
         }
         return Plan(**tactics)

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from moe_jax._tuning.plan import Job, Plan
+from moe_jax._tuning.tactics import TACTIC_TYPES
 from moe_jax._warnings import warn_once
-from pallas_kernels import Tactic
 
 VERSION = 1
 MAX_BYTES = 2**26
 _JOB_FIELDS = (
-    *("device", "weights", "experts", "top_k"),
+    *("backend", "device", "weights", "experts", "top_k"),
     *("hidden", "intermediate", "up_matrices", "is_training"),
 )
 
@@ -78,7 +78,8 @@ class Table:
         try:
             if (tactics := entry["tactics"]) is None:
                 return None
-            plan = Plan(**{name: Tactic(**fields) for name, fields in tactics.items()})
+            tactic_type = TACTIC_TYPES[job.backend]
+            plan = Plan(**{name: tactic_type(**fields) for name, fields in tactics.items()})
         except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise TableError("an entry is damaged") from error
         values = (value for fields in tactics.values() for value in fields.values())

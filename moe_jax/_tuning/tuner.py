@@ -13,12 +13,13 @@ from jax.typing import DTypeLike
 
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
-from moe_jax._backends import hopper
+from moe_jax._backends import TILED_BACKENDS, choose_tiled_backend
 from moe_jax._experts import Experts, checked_experts
 from moe_jax._functions import experts_problem
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._tuning import lookup
-from moe_jax._tuning.bucket import Bucket, Outcome, OutOfTimeError
+from moe_jax._tuning.bench import Bench, OutOfTimeError
+from moe_jax._tuning.bucket import Bucket, Outcome
 from moe_jax._tuning.table import entry_for, merge
 
 # Powers of two go first, in case the budget runs out.
@@ -37,6 +38,7 @@ def tune(
     dtype: DTypeLike | None = None,
     tokens: Iterable[int] = DEFAULT_TOKENS,
     train: bool = False,
+    backend: str = "auto",
     table: str | os.PathLike[str] | None = None,
     budget_seconds: float = 300.0,
     progress: Callable[[str], None] = _to_stderr,
@@ -53,10 +55,11 @@ def tune(
       dtype: Of the tokens. By default the weights', or bfloat16 if those are quantised.
       tokens: The token counts. By default, every bucket.
       train: Whether to tune the forward and backward passes of training, rather than inference.
+      backend: "hopper" or "triton". By default, the one that a call would take.
       table: The file to add to. By default, the one that is read automatically.
       budget_seconds: After this long, nothing more starts, and the bucket in hand is dropped.
       progress: Is given a line of text for each count.
-      on_outcome: Is given each outcome as soon as it is stored.
+      on_outcome: Is given each outcome as soon as it is stored, in place of its line of progress.
 
     Returns:
       The outcomes of the counts that this call finished.
@@ -73,8 +76,7 @@ def tune(
     for count in counts:
         _checks.count("Each of tokens", count)
         _checks.rows("tokens × top_k", count * top_k)
-    if reason := hopper.obstacle(experts_problem(dtype, experts)):
-        raise ValueError(f"Only the hopper back end has tactics to tune, and {reason}.")
+    backend = choose_tiled_backend(backend, experts_problem(dtype, experts))
     if jax.process_count() > 1 or any(len(a.devices()) > 1 for a in jax.tree.leaves(experts)):
         raise ValueError("Tune in one process, with one device's share of the experts.")
     if train and is_quantized:
@@ -82,7 +84,8 @@ def tune(
             "The backward pass expands quantised weights to 16 bits: with train=True, tune those."
         )
 
-    job = hopper.job_of(experts, int(top_k), dtype, bool(train))
+    job = TILED_BACKENDS[backend].job_of(experts, int(top_k), dtype, bool(train))
+    bench = Bench(job, experts, resolve_activation(activation), jnp.dtype(dtype), deadline)
     path = lookup.default_path() if table is None else Path(table).expanduser()
     stored, outcomes = merge(path), list[Outcome]()  # A file that cannot be written is refused now.
     for index, count in enumerate(map(int, counts)):
@@ -90,11 +93,8 @@ def tune(
         if stored.has(job, count):
             progress(f"{heading} already in {path}")
             continue
-        bucket = Bucket(
-            job, experts, resolve_activation(activation), jnp.dtype(dtype), count, deadline
-        )
         try:
-            plan, outcome = bucket.tune()
+            plan, outcome = Bucket(bench, count).tune()
         except OutOfTimeError:
             advice = "to go on from here" if outcomes else "with a larger budget"
             progress(f"{heading} out of time. Tune again {advice}.")
@@ -105,9 +105,12 @@ def tune(
             "heuristic_microseconds": round(before, 2) if math.isfinite(before) else None,
         }
         stored = merge(path, entry_for(job, count, plan, **notes))
-        progress(f"{heading} {before:,.1f} to {outcome.microseconds:,.1f} µs, {outcome.tactics}")
         outcomes.append(outcome)
-        if on_outcome is not None:
+        if on_outcome is None:
+            progress(
+                f"{heading} {before:,.1f} to {outcome.microseconds:,.1f} µs, {outcome.tactics}"
+            )
+        else:
             on_outcome(outcome)
     lookup.use_table(path)
     return outcomes

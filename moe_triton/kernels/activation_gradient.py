@@ -110,7 +110,7 @@ def _cut(values: tl.tensor) -> tl.tuple:
 def _load_saved(saved: tl.tuple, tile: Tile, columns: tl.tensor, layout: tl.constexpr) -> tl.tuple:
     offsets = in_matrix(tile.rows, columns, layout.columns)
     is_inside = both(tile.is_row, is_below(columns, layout.columns, layout.tile_columns))
-    arguments = ()
+    arguments: tl.tuple = ()
     for i in tl.static_range(len(saved)):
         arguments = arguments + (tl.load(saved[i] + offsets, is_inside, 0.0).to(tl.float32),)
     return arguments

@@ -5,6 +5,7 @@ import triton.language as tl
 
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 EXPONENT = tl.constexpr(0x7F800000)
+_MANTISSA = tl.constexpr(0x007FFFFF)
 E4M3_LARGEST = tl.constexpr(448.0)
 _E4M3_NAN = tl.constexpr(0x7F)
 _FLOAT16_NAN = tl.constexpr(0x7E00)
@@ -24,6 +25,18 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 def binade(values: tl.tensor) -> tl.tensor:
     """The power of two at or below each magnitude."""
     return float_of(bits_of(values) & EXPONENT)
+
+
+@triton.jit
+def as_operand(values: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """Makes `tl.dot` round float32 to the nearest TF32.
+
+    Tensor cores cut off all but ten mantissa bits, which would shrink every product. So this adds
+    half of the last place that they keep.
+    """
+    if values.dtype == tl.float32 and precision == "tf32":
+        values += float_of(bits_of(values) & ~_MANTISSA) * 2.0**-11
+    return values
 
 
 @triton.jit

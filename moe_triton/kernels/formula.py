@@ -69,7 +69,7 @@ def evaluate(formula: tl.constexpr, arguments: tl.tuple) -> tl.tuple:
     values = arguments
     for i in tl.static_range(len(formula.steps)):
         values = values + (_take_step(formula, i, values),)
-    results = ()
+    results: tl.tuple = ()
     for i in tl.static_range(len(formula.results)):
         results = results + (values[formula.results[i]],)
     return results

@@ -1,4 +1,4 @@
-"""A grouped matmul's operands as a kernel takes them: pointers, and constants that describe them."""
+"""A grouped matmul's operands as a kernel takes them: pointers, and constants about them."""
 
 import dataclasses
 from typing import Any

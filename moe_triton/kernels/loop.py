@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moe_triton.kernels.bits import as_bytes, decode_e4m3
+from moe_triton.kernels.bits import as_bytes, as_operand, decode_e4m3
 from moe_triton.kernels.decode import decode_step, scale_sums
 from moe_triton.kernels.indices import both, in_matrix, is_below
 from moe_triton.kernels.tile import Tile
@@ -31,7 +31,7 @@ def multiply(
                 second = _accumulate(
                     second, rows, x_scales, matrices[1], step, is_input, tile, layout
                 )
-    products = (scale_sums(first, terms[0][1][0], tile, layout),)
+    products: tl.tuple = (scale_sums(first, terms[0][1][0], tile, layout),)
     if is_pair:
         products = products + (scale_sums(second, terms[0][1][1], tile, layout),)
     return products
@@ -55,7 +55,9 @@ def _accumulate(
             weights = _load_step(matrix[0], step, is_input, tile, layout)
         else:
             weights = decode_step(matrix, step, tile, layout).to(rows.dtype)
-        return tl.dot(rows, weights, total, input_precision=layout.precision)
+        precision: tl.constexpr = layout.precision
+        rows, weights = as_operand(rows, precision), as_operand(weights, precision)
+        return tl.dot(rows, weights, total, input_precision=precision)
 
 
 @triton.jit

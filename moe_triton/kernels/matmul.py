@@ -122,7 +122,7 @@ def _matmul(
     tile = find_tile(row_tile, column_tile, table, gather, group_starts, layout)
     products = multiply(terms, x_scales, tile, layout)
 
-    arguments = (_scale_and_shift(products[0], row_scales, first_bias, tile, layout),)
+    arguments: tl.tuple = (_scale_and_shift(products[0], row_scales, first_bias, tile, layout),)
     if len(products) == 2:
         arguments = arguments + (
             _scale_and_shift(products[1], row_scales, second_bias, tile, layout),

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from moe_triton.card import Card
+from moe_triton.kernels.bits import as_operand
 from moe_triton.kernels.indices import both, in_matrix, is_below
 from moe_triton.kernels.launch import kernel, launch
 from moe_triton.kernels.tile import place_in_bands
@@ -100,6 +101,7 @@ def _weight_gradient(
         rows = tl.load(padded + tl.cast(start, tl.int64) * width, both(is_row, is_of_padded), 0.0)
         # Loaded a step ahead by hand: left to Triton, the indices would take half of the stages.
         sources = tl.load(gather + start + tactic.depth, offsets + tactic.depth < size - start, 0)
+        gathered, rows = as_operand(gathered, precision), as_operand(rows, precision)
         total = tl.dot(tl.trans(gathered), rows, total, input_precision=precision)
 
     matrix = out + expert.to(tl.int64) * height * width

@@ -30,7 +30,7 @@ class Kernel:
 
 
 def compile_kernels(card, function, *args):
-    """Lowers `function` through jax-triton, and assembles each kernel as JAX would at its launch."""
+    """Lowers `function` through jax-triton, and assembles each kernel as JAX would."""
     results, compile_ttir = [], triton_lib.compile_ttir_inplace
 
     def record(*arguments):

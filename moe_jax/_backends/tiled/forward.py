@@ -18,7 +18,8 @@ from moe_jax._backends.tiled.matmul import (
 )
 from moe_jax._experts import Experts, up_projections
 from moe_jax._quant.array import Matrix
-from moe_jax._tuning.plan import Plan, Tactic
+from moe_jax._tuning.plan import Plan
+from moe_jax._tuning.tactics import Tactic, choose_tactic
 from pallas_kernels import Rows, table_from_sizes
 
 
@@ -41,7 +42,6 @@ def apply_experts(
     # A rounding that the epilogue cannot do, such as with a scale for a whole row, comes after it.
     rule = rounding_of(w_down)
     rounds_later = rule is not None and rule not in kernels.fused_roundings
-    fused = {"rounding": rule} if rule in kernels.fused_roundings else {}
     up = functools.partial(
         matmul,
         kernels,
@@ -50,8 +50,9 @@ def apply_experts(
         row_scales=per_row(weights, routing) if weight_input else None,
         dtype=jnp.float32 if rounds_later else None,
         name="moe_up",
-        **fused,
     )
+    if rule in kernels.fused_roundings:
+        up = functools.partial(up, rounding=rule)
     if any(has_static_scale(w) for w, _ in ups):  # Each expert's matrix rounds x in its own way.
         products = (
             up(rows_for(kernels, w, x[token_of_row], expert_of_row), [(w, b)]) for w, b in ups
@@ -76,10 +77,8 @@ def grouped_matmul(
     dtype: DTypeLike,
     tactic: Tactic | None = None,
 ) -> jax.Array:
-    sizes, tactic = (
-        jnp.diff(starts),
-        tactic or kernels.choose_tactic(choices_for(kernels, rhs), len(lhs)),
-    )
+    sizes = jnp.diff(starts)
+    tactic = tactic or choose_tactic(choices_for(kernels, lhs, rhs), len(lhs))
     table = table_from_sizes(sizes, len(lhs), tactic.tile_rows)
     group_of_row = jnp.arange(len(sizes)).repeat(sizes, total_repeat_length=len(lhs))
     rows, name = rows_for(kernels, rhs, lhs, group_of_row), "moe_grouped_matmul"

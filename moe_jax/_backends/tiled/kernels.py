@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -20,8 +19,6 @@ class Kernels:
     backend: str
     gpu: Gpu
     fused_roundings: tuple[Rounding, ...]  # Those that `tiled_matmul` can apply to its result.
-    choices: Callable[..., Any]
-    choose_tactic: Callable[..., Any]
     sort_by_expert: Callable[..., Sorted]
     quantize_rows: Callable[..., Rows]
     tiled_matmul: Callable[..., Rows]

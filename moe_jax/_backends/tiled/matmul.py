@@ -10,7 +10,7 @@ from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._quant.array import Matrix, QuantizedArray
 from moe_jax._quant.format import scheme_of
 from moe_jax._quant.rounding import activation_codes
-from moe_jax._tuning.plan import Tactic
+from moe_jax._tuning.tactics import Choices, Tactic, list_choices
 from pallas_kernels import (
     DENSE,
     FP8_BLOCK,
@@ -100,5 +100,6 @@ def matmul(
     return kernels.tiled_matmul(operands, tactic=tactic, **options)
 
 
-def choices_for(kernels: Kernels, w: Matrix) -> Any:
-    return kernels.choices(w.shape, 1, coding=coding_of(w))
+def choices_for(kernels: Kernels, x: jax.Array, w: Matrix, is_training: bool = False) -> Choices:
+    """For `x @ w`. Only their shapes and types matter."""
+    return list_choices(kernels.gpu, w.shape, 1, coding_of(w), is_training, x.dtype.itemsize)

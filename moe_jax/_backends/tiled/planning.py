@@ -1,4 +1,4 @@
-"""Finds a call's kernels and tactics before it is traced, so that they are part of the trace's key."""
+"""Finds a call's kernels and tactics before it is traced, so that they are in the trace's key."""
 
 import dataclasses
 import math
@@ -73,6 +73,7 @@ class Stages:
             if weights == "int4":
                 weights += f"/{weight_format.group_size or 'all'}"
                 weights += "+zero" * weight_format.zero_point
+            weights += "@float32" * (jnp.dtype(dtype) == jnp.float32)
         is_one_by_one = not is_training and any(map(has_static_scale, ups))
         kernels = self.kernels_for(dtype)
         return Job(

@@ -5,7 +5,7 @@ docs/kernels.md has the formulas.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from moe_jax._activations import Activation
 from moe_jax._backends.tiled.kernels import Kernels
-from moe_jax._backends.tiled.matmul import per_row
+from moe_jax._backends.tiled.matmul import choices_for, per_row
 from moe_jax._experts import Experts, up_projections
-from moe_jax._tuning.plan import Plan, Tactic
+from moe_jax._tuning.plan import Plan
+from moe_jax._tuning.tactics import Tactic, choose_tactic
 from pallas_kernels import (
     Operands,
     Sorted,
@@ -32,10 +33,6 @@ class Saved(NamedTuple):
 
     routing: Sorted
     preactivations: tuple[jax.Array, ...]
-
-
-def choices_for(kernels: Kernels, shape: tuple[int, ...]) -> Any:
-    return kernels.choices(shape, 1, is_training=True)
 
 
 def forward(
@@ -133,14 +130,14 @@ def backward(
 def grouped_matmul_backward(
     kernels: Kernels, lhs: jax.Array, rhs: jax.Array, starts: jax.Array, d_out: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    groups, depth, columns = rhs.shape
-    tactic = kernels.choose_tactic(choices_for(kernels, (groups, columns, depth)), len(lhs))
+    (groups, depth, _), transposed = rhs.shape, jax.eval_shape(jnp.matrix_transpose, rhs)
+    tactic = choose_tactic(choices_for(kernels, d_out, transposed, is_training=True), len(lhs))
     table = table_from_sizes(jnp.diff(starts), len(lhs), tactic.tile_rows)
     d_lhs = transposed_matmul(kernels, d_out, rhs, starts, table, tactic)
 
     # The kernel gathers only one side, so the other must be padded.
     members = members_of_tiles(table, starts, tactic.tile_rows).ravel()
-    tactic = kernels.choose_tactic(choices_for(kernels, rhs.shape), groups * depth)
+    tactic = choose_tactic(choices_for(kernels, lhs, rhs, is_training=True), groups * depth)
     options = {"tactic": tactic, "experts": groups}
     return d_lhs, kernels.weight_gradient(lhs, members, _take(d_out, members), table, **options)
 
