@@ -9,7 +9,7 @@ from moe_triton.tactic import MIN_STAGES, Form, Tactic
 from pallas_kernels import DENSE, FP8_BLOCK, Coding, busy_expert_rows
 
 _HEIGHTS = 16, 32, 64, 128
-_WIDTHS = 256, 128, 64, 32
+_WIDTHS = 256, 128, 64  # Narrower rows of 16-bit weights waste a fifth of the bandwidth.
 _STAGES = 4
 _SPARE_BYTES = 2048  # For barriers, indices and alignment.
 
@@ -32,21 +32,25 @@ class Choices:
     @property
     def forms(self) -> list[Form]:
         """From the one for the fewest rows per expert to the one for the most."""
-        heights = _HEIGHTS[2:] if self.is_training else _HEIGHTS
-        return [Form(rows) for rows in heights]
+        if self.is_training:
+            return [Form(rows) for rows in _HEIGHTS[2:]]
+        # A step of packed weights in float32 leaves too few registers for a tall tile.
+        is_cramped = self.coding.is_packed and self.item_bytes == 4
+        return [Form(rows) for rows in (_HEIGHTS[:2] if is_cramped else _HEIGHTS)]
 
     @property
     def widths(self) -> list[int]:
         """The values of `tile_columns`, widest first."""
-        # Only plain 16-bit operands leave half of the registers free for sums.
-        is_lean = self.coding == DENSE and self.item_bytes == 2
+        # Sums can take half of the registers only if the operands need none.
+        is_lean = self.coding == DENSE and self.item_bytes == 2 and self.gpu.multiplies_from_smem
         widest = (256 if is_lean else 128) // self.matrices
         return [w for w in _WIDTHS if w <= widest and (w < 2 * self.shape[2] or w == _WIDTHS[-1])]
 
     def tactic(self, form: Form, width: int) -> Tactic:
         """With the other fields as they are usually best."""
-        sums = form.tile_rows * width * self.matrices
-        warps = 8 if sums >= (128 * 128 if self.coding == DENSE else 64 * 128) else 4
+        # Decoding and float32 each take registers, so such tiles are shared among more warps.
+        load = (1 if self.coding == DENSE else 2) * (4 if self.item_bytes == 4 else 1)
+        warps = 8 if form.tile_rows * width * self.matrices * load >= 128 * 128 else 4
         tactics = (
             Tactic(form.tile_rows, width, depth, warps, stages)
             for least in (3, MIN_STAGES)
@@ -71,11 +75,12 @@ class Choices:
     def _depths(self, form: Form, width: int) -> list[int]:
         """Deepest first. Small tiles need deep steps to keep enough loads in flight."""
         if self.coding.kind == "fp8":
-            return [FP8_BLOCK]
+            is_cramped = not self.gpu.has_fp8 and form.tile_rows > 32
+            return [32 if is_cramped else FP8_BLOCK]
         is_small = form.tile_rows <= 32 and width * self.matrices <= 128
-        deepest = (256 if is_small else 128) // self.item_bytes
+        deepest = 32 if self.item_bytes == 4 else 128 if is_small else 64
         if self.coding.is_packed:
-            return [128, 64] if deepest >= 128 else [64]
+            return [128, 64] if deepest == 128 else [64]
         return [deepest, deepest // 2]
 
     def _fits(self, tactic: Tactic) -> bool:
@@ -87,8 +92,12 @@ class Choices:
         stage = tactic.tile_rows * row_bytes + columns * column_bytes
         # Elsewhere, the step that is being multiplied is in registers.
         buffers = tactic.stages - (not self.gpu.multiplies_from_smem)
-        decoded = columns * depth * self.item_bytes if self.coding.is_packed else 0
-        return buffers * stage + decoded + _SPARE_BYTES <= self.gpu.smem_bytes
+        # Weights that are decoded or rounded may go back there, float32 ones in two parts.
+        copies = 2 if self.item_bytes == 4 else int(self.coding.is_packed)
+        return (
+            buffers * stage + copies * columns * depth * self.item_bytes + _SPARE_BYTES
+            <= self.gpu.smem_bytes
+        )
 
 
 def choose_tactic(choices: Choices, rows: int, form: Form | None = None) -> Tactic:

@@ -19,7 +19,7 @@ class Tactic:
     Attributes:
       tile_rows: Rows of one expert that a block covers.
       tile_columns: Output columns that a block covers.
-      depth: Inputs that a step covers: 128 for fp8, and at least 64 for packed weights.
+      depth: Inputs that a step covers: at most 128 for fp8, and at least 64 for packed weights.
       warps: Of a block.
       stages: Steps whose operands are in shared memory, or on their way there.
       band_tiles: Row tiles that sweep over the columns together, sharing L2.

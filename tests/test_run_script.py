@@ -96,7 +96,7 @@ def test_finds_python_behind_a_failing_pyenv_shim(machine):
     [
         ("benchmark", None, ".[dev]", "cpu"),
         ("benchmark", "No devices were found", ".[dev]", "cpu"),
-        ("test", None, ".[dev] jax[cuda13]", "cuda13"),
+        ("test", None, ".[dev,cuda13]", "cuda13"),
         ("benchmark", "580.65.06, 9.0", ".[dev,cuda13]", "cuda13"),
         ("benchmark", "580.65.06, 12.0", ".[dev,cuda13]", "cuda13"),
         ("benchmark", "580.65.06, 7.0", ".[dev,cuda12]", "cuda12"),
@@ -113,7 +113,7 @@ def test_wheels_suit_the_gpu(machine, command, gpu, requirements, venv):
 
 def test_variables_choose_the_lock_and_wheels(machine):
     machine.run("test", MOE_JAX_LOCK="oldest", MOE_JAX_CUDA="12")
-    assert "-c requirements/oldest.txt -e .[dev] jax[cuda12]\n" in machine.log
+    assert "-c requirements/oldest.txt -e .[dev,cuda12]\n" in machine.log
     assert (machine.checkout / ".venv-oldest-cuda12").is_dir()
 
 

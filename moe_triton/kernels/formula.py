@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from jax.extend.core import Literal
 
-_ALIASES = {"add_any": "add"}
+# Under a mesh, autodiff sums scalars over no axes.
+_ALIASES = {"add_any": "add", "reduce_sum": "convert_element_type"}
 _OPERATIONS = {
     *("abs", "add", "convert_element_type", "div", "eq", "erf", "exp", "ge", "gt", "le", "log"),
     *("logistic", "lt", "max", "min", "mul", "ne", "neg", "one_minus_square", "select_n", "square"),

@@ -7,6 +7,9 @@ from moe_triton.kernels.bits import as_bytes, as_operand, decode_e4m3
 from moe_triton.kernels.decode import decode_step, scale_sums
 from moe_triton.kernels.indices import both, in_matrix, is_below
 from moe_triton.kernels.tile import Tile
+from pallas_kernels import FP8_BLOCK
+
+_FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 
 
 @triton.jit
@@ -87,16 +90,17 @@ def _fp8_product(
     tile: Tile,
     layout: tl.constexpr,
 ) -> tl.tensor:
-    """One block of 128 inputs, scaled.
+    """One step's, scaled.
 
     Each starts a fresh sum, which keeps the tensor cores' short accumulator from losing bits.
     """
     codes, scales = matrix
-    blocks: tl.constexpr = layout.inputs // layout.depth
-    block = tile.expert * blocks + step
+    blocks: tl.constexpr = layout.inputs // _FP8_BLOCK
+    first = tl.cast(step, tl.int32) * layout.depth
+    block = tile.expert * blocks + first // _FP8_BLOCK
     codes = codes if layout.has_fp8 else as_bytes(codes)
-    pointers = codes + in_matrix(tile.columns, tl.arange(0, layout.depth), layout.depth)
-    pointers += block * layout.columns * layout.depth
+    pointers = codes + in_matrix(tile.columns, tl.arange(0, layout.depth), _FP8_BLOCK)
+    pointers += block * layout.columns * _FP8_BLOCK + first % _FP8_BLOCK
     weights = tl.trans(tl.load(pointers, tile.is_column[:, None], 0.0))
     if not layout.has_fp8:
         rows, weights = decode_e4m3(rows), decode_e4m3(weights)
@@ -105,7 +109,7 @@ def _fp8_product(
         of_rows, of_matrix = x_scales + tile.sources, scales + tile.expert
     else:  # A tile lies within one column of blocks.
         across: tl.constexpr = (layout.columns + layout.group - 1) // layout.group
-        of_rows = x_scales + tile.sources.to(tl.int64) * blocks + step
+        of_rows = x_scales + tile.sources.to(tl.int64) * blocks + first // _FP8_BLOCK
         of_matrix = scales + block * across + tile.first_column // layout.group
     factors = tl.load(of_rows, tile.is_row, 0.0) * tl.load(of_matrix)
     return tl.dot(rows, weights) * factors[:, None]

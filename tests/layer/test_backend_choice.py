@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -5,8 +7,10 @@ import pytest
 import moe_jax
 from moe_jax._device import Device, assume_device, current_device
 from moe_jax._warnings import warn_once
+from moe_triton import Card
 from tests.support.data import assert_matches_reference, normal, random_experts, random_routes
-from tests.support.targets import assume_h100
+from tests.support.processes import launch, outputs_of
+from tests.support.targets import CARDS, assume_card, assume_h100, needs_triton
 
 
 @pytest.fixture(autouse=True)
@@ -14,48 +18,83 @@ def forget_warnings():
     warn_once.cache_clear()
 
 
-def uses_kernels(backend="auto", count=4, hidden=64, dtype=jnp.bfloat16):
+def backend_used(backend="auto", count=4, hidden=64, dtype=jnp.bfloat16):
     operands = normal(0, (3, hidden), dtype), *random_routes(3, count, 2)
     experts = random_experts(count, hidden, dtype=dtype)
-    trace = jax.make_jaxpr(lambda: moe_jax.apply_experts(*operands, experts, backend=backend))
-    return "moe_up" in str(trace())
+    trace = str(
+        jax.make_jaxpr(lambda: moe_jax.apply_experts(*operands, experts, backend=backend))()
+    )
+    return "triton" if "triton_kernel_call" in trace else "hopper" if "moe_up" in trace else "xla"
 
 
 OFF_THE_TUNED_PATH = [
-    ({"hidden": 100}, "hidden_size to be a multiple of 64, not 100"),
-    ({"dtype": jnp.float32}, "x is float32"),
-    ({"count": 1025}, "up to 1024 experts, not 1025"),
+    ({"hidden": 100}, "hidden_size to be a multiple of 64, not 100", "triton"),
+    ({"dtype": jnp.float32}, "x is float32", "triton"),
+    ({"count": 1025}, "up to 1024 experts, not 1025", "xla"),
 ]
 
 
-def test_auto_takes_the_kernels_silently(caplog):
-    with assume_h100():
-        assert uses_kernels()
+@needs_triton
+@pytest.mark.parametrize("card", CARDS)
+def test_auto_takes_the_cards_own_kernels_silently(caplog, card):
+    with assume_card(card):
+        assert backend_used() == ("hopper" if card == "H100" else "triton")
     assert not caplog.records
 
 
-@pytest.mark.parametrize(("options", "reason"), OFF_THE_TUNED_PATH)
-def test_auto_warns_once_when_it_leaves_them(caplog, options, reason):
+@needs_triton
+@pytest.mark.parametrize(("options", "reason", "instead"), OFF_THE_TUNED_PATH)
+def test_auto_warns_once_when_it_leaves_them(caplog, options, reason, instead):
     with assume_h100():
-        assert not uses_kernels(**options)
-        assert not uses_kernels(**options)
+        assert backend_used(**options) == backend_used(**options) == instead
     (message,) = caplog.messages
     assert reason in message
+    assert f"slower {instead!r}" in message
 
 
-@pytest.mark.parametrize(("options", "reason"), OFF_THE_TUNED_PATH)
+@pytest.mark.parametrize(("options", "reason"), [case[:2] for case in OFF_THE_TUNED_PATH])
 def test_a_named_back_end_never_falls_back(options, reason):
     with assume_h100(), pytest.raises(ValueError, match=reason):
-        uses_kernels("hopper", **options)
+        backend_used("hopper", **options)
 
 
-@pytest.mark.parametrize("device", [Device("NVIDIA A100", True), Device("cpu", False)])
+@pytest.mark.parametrize(
+    "device",
+    [
+        Device("Tesla T4", True, card=dataclasses.replace(CARDS["A100"], capability=75)),
+        Device("AMD Instinct MI300X", True),
+        Device("cpu", False),
+    ],
+    ids=lambda device: device.name,
+)
 def test_other_devices_get_xla_with_a_warning_only_on_a_gpu(caplog, device):
     with assume_device(device):
-        assert not uses_kernels()
+        assert backend_used() == "xla"
         with pytest.raises(ValueError, match=f"H100 or H200 .* not {device.name}"):
-            uses_kernels("hopper")
+            backend_used("hopper")
+        with pytest.raises(ValueError, match=rf"8\.0 on, not {device.name}"):
+            backend_used("triton")
     assert len(caplog.records) == device.is_gpu
+
+
+WITHOUT_JAX_TRITON = """
+import sys
+import jax.numpy as jnp, moe_jax
+from flax import nnx
+from moe_jax._device import Device, assume_device
+from moe_triton import Card
+
+assert "triton" not in sys.modules
+sys.modules["jax_triton"] = None
+with assume_device(Device("A100", True, card=Card(108, 2**17, 2**25, 80))):
+    print(nnx.eval_shape(lambda: moe_jax.MoE(8, 8, 4, 2, rngs=nnx.Rngs(0))(jnp.ones((3, 8)))).shape)
+"""
+
+
+def test_triton_is_imported_late_and_one_warning_says_how_to_get_it():
+    ((output, errors),) = outputs_of([launch("-c", WITHOUT_JAX_TRITON)])
+    assert output == "(3, 8)\n"
+    assert errors.count("slower 'xla'") == errors.count("pip install 'moe-jax[cuda13]'") == 1
 
 
 @pytest.mark.gpu
@@ -64,17 +103,18 @@ def test_the_card_describes_itself():
     assert gpu.sms >= 16
     assert gpu.smem_bytes == 227 * 1024
     assert gpu.l2_bytes >= 4 * 2**20
-    assert uses_kernels()
+    assert current_device().card == Card(**vars(gpu), capability=90)
+    assert backend_used() == "hopper"
 
 
 @pytest.mark.gpu
-def test_other_sizes_run_on_the_card(caplog):
+def test_other_sizes_run_on_the_card_through_triton(caplog):
     operands = normal(0, (50, 100)), *random_routes(50, 4, 2), random_experts(4, 100, 37)
     assert_matches_reference("auto", *operands)
-    assert "slower 'xla' back end" in caplog.text
+    assert "slower 'triton' back end" in caplog.text
 
 
 @pytest.mark.gpu
 def test_a_default_cpu_device_is_honoured():
     with jax.default_device(jax.devices("cpu")[0]):
-        assert not uses_kernels()
+        assert backend_used() == "xla"

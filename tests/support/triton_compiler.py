@@ -26,7 +26,6 @@ class Kernel:
     spill_bytes: int
     warnings: list[str]  # Such as serialised wgmma.
     ptx: str = dataclasses.field(repr=False)
-    ttgir: str = dataclasses.field(repr=False)
 
 
 def compile_kernels(card, function, *args):
@@ -63,5 +62,4 @@ def _assemble(result):
         spill_bytes=sum(map(int, spills)),
         warnings=re.findall(r".*(?:\bwarning\b|Performance Loss).*", log),
         ptx=result.binary,
-        ttgir=result.ttgir,
     )

@@ -43,7 +43,7 @@ def call(*, kernel, out_type, grid, **arguments):
     constants = {p.name: arguments[p.name] for p in given if p.is_constexpr}
 
     def on_host(inputs):
-        inputs = jax.tree.map(lambda array: np.array(array, order="C"), inputs)
+        inputs = jax.tree.map(np.ascontiguousarray, inputs)
         outputs = tuple(np.empty(out.shape, out.dtype) for out in out_type)
         for output in outputs:
             output.view(np.uint8).fill(255)

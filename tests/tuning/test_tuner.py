@@ -20,7 +20,7 @@ from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.search import search
 from moe_jax._tuning.table import Table
 from tests.support.data import assert_matches_reference, normal, random_experts, random_routes
-from tests.support.targets import CARD, assume_h100, on
+from tests.support.targets import CARD, TRITON, assume_h100, on
 from tests.tuning.jobs import JOB
 
 
@@ -179,13 +179,13 @@ def test_bad_arguments(settings, message):
         tuning.tune(random_experts(2), 1, **settings)
 
 
-@on(pytest.param("interpreted", marks=pytest.mark.slow), CARD)
+@on(pytest.param("interpreted", marks=pytest.mark.slow), CARD, *TRITON)
 def test_with_the_real_kernels(backend, monkeypatch):
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(trial, "CALLS", 1)
         monkeypatch.setattr(timer, "HOST_RUNS", 1)
     experts = moe_jax.quantize(random_experts(2), "int8")
-    (outcome,) = tuning.tune(experts, 2, tokens=[4])
+    (outcome,) = tuning.tune(experts, 2, tokens=[4], backend=backend)
     assert outcome.tried > 3
     assert outcome.rejected == 0
     assert outcome.microseconds <= outcome.heuristic_microseconds
