@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from moe_triton.card import Card
 from moe_triton.tactic import MIN_STAGES, Form, Tactic
@@ -62,8 +63,12 @@ class Choices:
     def variants(self, form: Form, width: int) -> Iterator[Tactic]:
         """`tactic(form, width)`, and then that with one of its other fields changed."""
         yield (usual := self.tactic(form, width))
-        changes = [{"stages": n} for n in (usual.stages - 1, usual.stages + 1) if n >= MIN_STAGES]
+        changes: list[dict[str, Any]] = [
+            {"stages": n} for n in (usual.stages - 1, usual.stages + 1) if n >= MIN_STAGES
+        ]
         changes += [{"depth": d} for d in self._depths(form, width) if d == usual.depth // 2]
+        if self.gpu.multiplies_from_smem and self._remakes_weights:
+            changes.append({"swap": not usual.swap})
         if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
             changes += [{"band_tiles": 1}, {"band_tiles": 32}]
         yield from filter(self._fits, (dataclasses.replace(usual, **c) for c in changes))
@@ -71,6 +76,11 @@ class Choices:
     @property
     def tactics(self) -> list[Tactic]:
         return [t for form in self.forms for w in self.widths for t in self.variants(form, w)]
+
+    @property
+    def _remakes_weights(self) -> bool:
+        """Whether they are decoded or rounded in registers, on their way to the tensor cores."""
+        return self.coding.is_packed or (self.coding == DENSE and self.item_bytes == 4)
 
     def _depths(self, form: Form, width: int) -> list[int]:
         """Deepest first. Small tiles need deep steps to keep enough loads in flight."""
@@ -93,7 +103,7 @@ class Choices:
         # Elsewhere, the step that is being multiplied is in registers.
         buffers = tactic.stages - (not self.gpu.multiplies_from_smem)
         # Weights that are decoded or rounded may go back there, float32 ones in two parts.
-        copies = 2 if self.item_bytes == 4 else int(self.coding.is_packed)
+        copies = self._remakes_weights * self.item_bytes // 2
         return (
             buffers * stage + copies * columns * depth * self.item_bytes + _SPARE_BYTES
             <= self.gpu.smem_bytes

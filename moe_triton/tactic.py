@@ -23,6 +23,8 @@ class Tactic:
       warps: Of a block.
       stages: Steps whose operands are in shared memory, or on their way there.
       band_tiles: Row tiles that sweep over the columns together, sharing L2.
+      swap: Whether to compute the transpose. That makes the weights the one operand that Hopper's
+        tensor cores take from registers, where they are decoded or rounded. Not for fp8.
     """
 
     tile_rows: int
@@ -31,6 +33,7 @@ class Tactic:
     warps: int
     stages: int
     band_tiles: int = 8
+    swap: bool = False
 
     def __post_init__(self) -> None:
         sides = self.tile_rows, self.tile_columns, self.depth
@@ -52,6 +55,6 @@ class Tactic:
 
     @property
     def label(self) -> str:
-        """Rows × columns × depth, then the warps, the stages and the band."""
-        tile = f"{self.tile_rows}x{self.tile_columns}x{self.depth}"
+        """Rows × columns × depth, "T" if swapped, then the warps, the stages and the band."""
+        tile = f"{self.tile_rows}x{self.tile_columns}x{self.depth}{'T' * self.swap}"
         return f"{tile}/w{self.warps}/s{self.stages}/b{self.band_tiles}"

@@ -72,12 +72,10 @@ def choose_backend(name: str, problem: Problem) -> str:
 def choose_tiled_backend(name: str, problem: Problem) -> str:
     """`choose_backend` for the tuner."""
     _checks.choice("backend", name, ("auto", *TILED_BACKENDS))
-    if (chosen := choose_backend(name, problem)) not in TILED_BACKENDS:
-        raise ValueError(
-            "Only the hopper and triton back ends have tactics to tune, and "
-            f"{_why_not_faster(chosen, problem)}."
-        )
-    return chosen
+    if name == "auto" and all(each.obstacle(problem) for each in TILED_BACKENDS.values()):
+        reasons = _why_not_faster("xla", problem)
+        raise ValueError(f"Only the hopper and triton back ends have tactics to tune: {reasons}.")
+    return choose_backend(name, problem)
 
 
 def _why_not_faster(chosen: str, problem: Problem) -> str:

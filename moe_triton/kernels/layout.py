@@ -26,6 +26,7 @@ class Layout:
     tile_columns: int
     depth: int
     band_tiles: int
+    swap: bool
 
 
 def launch_matmul(
@@ -51,6 +52,7 @@ def launch_matmul(
         tile_columns=tactic.tile_columns,
         depth=tactic.depth,
         band_tiles=tactic.band_tiles,
+        swap=tactic.swap,
     )
     inputs = {
         "terms": tuple((term.x, tuple(map(_arrays_of, term.weights))) for term in operands.terms),

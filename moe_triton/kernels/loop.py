@@ -19,6 +19,8 @@ def multiply(
     """A tile's float32 products: one for each matrix, added up over `terms` of (x, matrices)."""
     is_pair: tl.constexpr = len(terms[0][1]) == 2
     first = tl.zeros((tile.rows.shape[0], tile.columns.shape[0]), tl.float32)
+    if layout.swap:
+        first = tl.trans(first)
     second = tl.zeros_like(first)
     for i in tl.static_range(len(terms)):
         x, matrices = terms[i]
@@ -34,6 +36,8 @@ def multiply(
                 second = _accumulate(
                     second, rows, x_scales, matrices[1], step, is_input, tile, layout
                 )
+    if layout.swap:
+        first, second = tl.trans(first), tl.trans(second)
     products: tl.tuple = (scale_sums(first, terms[0][1][0], tile, layout),)
     if is_pair:
         products = products + (scale_sums(second, terms[0][1][1], tile, layout),)
@@ -60,6 +64,8 @@ def _accumulate(
             weights = decode_step(matrix, step, tile, layout).to(rows.dtype)
         precision: tl.constexpr = layout.precision
         rows, weights = as_operand(rows, precision), as_operand(weights, precision)
+        if layout.swap:
+            rows, weights = tl.trans(weights), tl.trans(rows)
         return tl.dot(rows, weights, total, input_precision=precision)
 
 

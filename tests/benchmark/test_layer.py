@@ -15,7 +15,7 @@ from benchmarks.workload import Workload
 from moe_jax._measure import timer
 from tests.benchmark.conftest import H100
 from tests.support.processes import torch_python
-from tests.support.targets import CARD, assume_h100, on
+from tests.support.targets import CARD, TRITON, assume_h100, on
 
 TINY = "--experts=4", "--top_k=2", "--hidden=64", "--intermediate=64", "--tokens=5"
 OLMOE = Workload(64, 8, 2048, 1024, jnp.dtype("bfloat16"), "swiglu", Routing("uniform"))
@@ -191,6 +191,13 @@ def test_one_projection_with_a_picked_tactic(backend, run, monkeypatch):
     assert row["microseconds"] == pytest.approx(float(kernels["moe_down"]), abs=0.01)
     assert "down #3 32x64x64T" in row["tactic"]
     assert "µs  moe_up" in result.text
+
+
+@on(*TRITON)
+def test_a_training_step_with_a_picked_tactic(backend, run):
+    row = run(f"--backend={backend}", "--train", "--down_tactic=1").row()
+    assert (row["disposition"], row["backend"]) == ("passed", "triton")
+    assert "down #1 64x64x64/w4/s3" in row["tactic"]
 
 
 @pytest.mark.slow

@@ -131,5 +131,5 @@ def test_the_check_sees_spills():
 def test_xla_hands_the_kernels_their_weights_with_no_copy():
     arguments = operands(1, weight_format="fp8_block")
     report = compile_for_h100(layer, *arguments)
-    assert report.hlo.count("triton_kernel_call") == 6
+    assert report.hlo.count('custom_call_target="triton_kernel_call') == 6
     assert report.scratch_bytes < arguments[-1].w_up.nbytes / 64

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import moe_jax
-import pallas_kernels
 from moe_jax import tuning
+from moe_jax._backends.tiled import forward
 from moe_jax._tuning import lookup
 from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.table import Table, TableError, entry_for, merge
@@ -85,10 +85,8 @@ def test_an_entry_serves_only_its_own_job(path, change):
 
 
 def test_the_layer_runs_the_tables_tactics_once_it_is_told_to(path, monkeypatch):
-    seen, matmul = [], pallas_kernels.tiled_matmul
-    monkeypatch.setattr(
-        pallas_kernels, "tiled_matmul", lambda *a, **k: seen.append(k["tactic"]) or matmul(*a, **k)
-    )
+    seen, matmul = [], forward.matmul
+    monkeypatch.setattr(forward, "matmul", lambda *a, **k: seen.append(a[2]) or matmul(*a, **k))
     experts = moe_jax.Experts(*[spec(64, 2048, 1024)] * 2, spec(64, 1024, 2048))
     arguments = spec(29, 2048), spec(29, 8, dtype=jnp.int32), None, experts
     monkeypatch.setattr(jax, "clear_caches", lambda: seen.append("cleared"))

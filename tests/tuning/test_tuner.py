@@ -168,7 +168,7 @@ def test_rotating_buffers_and_a_failed_timing(pretend, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dtype": jnp.float32}, "Only the hopper back end"),
+        ({"dtype": jnp.float32}, "Only the hopper and triton back ends"),
         ({"tokens": [0]}, "Each of tokens must be at least 1"),
         ({"activation": "relu"}, "ungated"),
         ({"budget_seconds": math.nan}, "budget_seconds"),
