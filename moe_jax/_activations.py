@@ -1,4 +1,4 @@
-"""Activations. The kernels trace these same functions, so they stick to what Mosaic can lower."""
+"""Activations. The kernels trace these same functions, so they stick to simple operations."""
 
 import dataclasses
 import math

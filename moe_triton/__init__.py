@@ -5,7 +5,8 @@ tile table and packed weights as `pallas_kernels`. Only `moe_triton.kernels` imp
 """
 
 from moe_triton.card import MIN_CAPABILITY, Card
-from moe_triton.choices import Choices, choose_tactic
+from moe_triton.choices import Choices
+from moe_triton.heuristic import choose_tactic
 from moe_triton.tactic import Form, Tactic
 
 __all__ = ["MIN_CAPABILITY", "Card", "Choices", "Form", "Tactic", "choose_tactic"]

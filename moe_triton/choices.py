@@ -1,43 +1,40 @@
-"""The tactics that a matmul can run with on a card, and the one that it gets without tuning."""
+"""The tactics that a matmul can run with on a card. They do not depend on its rows."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from moe_triton.card import Card
 from moe_triton.tactic import MIN_STAGES, Form, Tactic
-from pallas_kernels import DENSE, FP8_BLOCK, Coding, busy_expert_rows
+from pallas_kernels import DENSE, FP8_BLOCK, Coding
 
 _HEIGHTS = 16, 32, 64, 128
-_WIDTHS = 256, 128, 64  # Narrower rows of 16-bit weights waste a fifth of the bandwidth.
+_WIDTHS = 256, 128, 64  # Narrower tiles read memory in pieces too short for full speed.
 _STAGES = 4
 _SPARE_BYTES = 2048  # For barriers, indices and alignment.
 
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """For `matrices` weight arrays of `shape` [E, K, N], which all multiply the same rows.
-
-    Attributes:
-      item_bytes: Of the tokens' dtype.
-    """
+    """For `matrices` weight arrays of `shape` [E, K, N], which all multiply the same rows."""
 
     shape: tuple[int, ...]
     matrices: int
     gpu: Card
     coding: Coding = DENSE
     is_training: bool = False
-    item_bytes: int = 2
+    item_bytes: int = 2  # Of the tokens' dtype.
 
     @property
     def forms(self) -> list[Form]:
         """From the one for the fewest rows per expert to the one for the most."""
-        if self.is_training:
-            return [Form(rows) for rows in _HEIGHTS[2:]]
-        # A step of packed weights in float32 leaves too few registers for a tall tile.
-        is_cramped = self.coding.is_packed and self.item_bytes == 4
-        return [Form(rows) for rows in (_HEIGHTS[:2] if is_cramped else _HEIGHTS)]
+        shortest, tallest = 64 if self.is_training else 16, 128
+        # float32 operands can leave too few registers for a tall tile's sums.
+        if self.item_bytes == 4 and self.coding.is_packed:
+            tallest = 32
+        elif self.item_bytes == 4 and self.is_training and not self.gpu.multiplies_from_smem:
+            tallest = 64
+        return [Form(rows) for rows in _HEIGHTS if shortest <= rows <= tallest]
 
     @property
     def widths(self) -> list[int]:
@@ -52,6 +49,7 @@ class Choices:
         # Decoding and float32 each take registers, so such tiles are shared among more warps.
         load = (1 if self.coding == DENSE else 2) * (4 if self.item_bytes == 4 else 1)
         warps = 8 if form.tile_rows * width * self.matrices * load >= 128 * 128 else 4
+        # The deepest step that has three stages, or failing that two.
         tactics = (
             Tactic(form.tile_rows, width, depth, warps, stages)
             for least in (3, MIN_STAGES)
@@ -63,9 +61,8 @@ class Choices:
     def variants(self, form: Form, width: int) -> Iterator[Tactic]:
         """`tactic(form, width)`, and then that with one of its other fields changed."""
         yield (usual := self.tactic(form, width))
-        changes: list[dict[str, Any]] = [
-            {"stages": n} for n in (usual.stages - 1, usual.stages + 1) if n >= MIN_STAGES
-        ]
+        stages = usual.stages - 1, usual.stages + 1
+        changes: list[dict[str, Any]] = [{"stages": n} for n in stages if n >= MIN_STAGES]
         changes += [{"depth": d} for d in self._depths(form, width) if d == usual.depth // 2]
         if self.gpu.multiplies_from_smem and self._remakes_weights:
             changes.append({"swap": not usual.swap})
@@ -85,8 +82,8 @@ class Choices:
     def _depths(self, form: Form, width: int) -> list[int]:
         """Deepest first. Small tiles need deep steps to keep enough loads in flight."""
         if self.coding.kind == "fp8":
-            is_cramped = not self.gpu.has_fp8 and form.tile_rows > 32
-            return [32 if is_cramped else FP8_BLOCK]
+            # A whole block of both operands, decoded, would not fit in registers.
+            return [FP8_BLOCK if self.gpu.has_fp8 or form.tile_rows <= 32 else 32]
         is_small = form.tile_rows <= 32 and width * self.matrices <= 128
         deepest = 32 if self.item_bytes == 4 else 128 if is_small else 64
         if self.coding.is_packed:
@@ -100,30 +97,9 @@ class Choices:
         row_bytes = depth * (1 if is_fp8 else self.item_bytes)
         column_bytes = depth * self.item_bytes if is_dense else self.coding.column_bytes(depth)
         stage = tactic.tile_rows * row_bytes + columns * column_bytes
-        # Elsewhere, the step that is being multiplied is in registers.
+        # A step needs no buffer while it is multiplied from registers.
         buffers = tactic.stages - (not self.gpu.multiplies_from_smem)
         # Weights that are decoded or rounded may go back there, float32 ones in two parts.
-        copies = self._remakes_weights * self.item_bytes // 2
-        return (
-            buffers * stage + copies * columns * depth * self.item_bytes + _SPARE_BYTES
-            <= self.gpu.smem_bytes
-        )
-
-
-def choose_tactic(choices: Choices, rows: int, form: Form | None = None) -> Tactic:
-    """For `rows` rows in all. The form depends only on `rows` and E."""
-    experts, _, columns = choices.shape
-    # While one tile can hold a busy expert's rows, its weights are read once.
-    busy_rows = busy_expert_rows(rows, experts)
-    form = form or next((f for f in choices.forms if busy_rows <= f.tile_rows), choices.forms[-1])
-
-    # Wide tiles read the rows less often. Narrow ones keep every SM busy when the work is small.
-    active_experts = experts * (1 - (1 - 1 / experts) ** rows)
-    row_tiles = max(active_experts, rows / form.tile_rows)
-    widest = (256 if form == choices.forms[-1] else 128) // choices.matrices
-    suitable = (
-        width
-        for width in choices.widths
-        if width <= widest and row_tiles * math.ceil(columns / width) >= 0.9 * choices.gpu.sms
-    )
-    return choices.tactic(form, next(suitable, choices.widths[-1]))
+        parts = self.item_bytes // 2 if self._remakes_weights else 0
+        remade = parts * columns * depth * self.item_bytes
+        return buffers * stage + remade + _SPARE_BYTES <= self.gpu.smem_bytes

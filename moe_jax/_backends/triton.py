@@ -67,4 +67,4 @@ def _kernels_on(gpu: moe_triton.Card, precision: str) -> Kernels:
 _stages = Stages(current_kernels)
 apply_experts, grouped_matmul = _stages.apply_experts, _stages.grouped_matmul
 job_of, run = _stages.job_of, _stages.run
-route = xla.route
+route = xla.route  # There is no gating kernel.

@@ -1,4 +1,4 @@
-"""Floats as bits, and e4m3 in integer arithmetic, which every card has."""
+"""Floats as bits: TF32's rounding, and e4m3 in integer arithmetic, which every card has."""
 
 import triton
 import triton.language as tl
