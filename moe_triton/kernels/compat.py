@@ -1,5 +1,7 @@
 """Every difference between the supported Triton versions."""
 
+from typing import Any
+
 from triton.backends.nvidia import driver
 
 # jax-triton imports this name, which came with Triton 3.7. Without it, jax-triton concludes that
@@ -9,4 +11,17 @@ if not hasattr(driver, "TMA_TF32"):
 
 from jax_triton import triton_call
 
-__all__ = ["triton_call"]
+__all__ = ["compiler_options", "triton_call"]
+
+# Triton writes the PTX version of its own ptxas, which can be newer than the one that JAX runs.
+# These are CUDA 12.8's and 12.9's. Cards that came later need CUDA 13 anyway.
+_PTX_VERSIONS = dict.fromkeys([80, 86, 87, 89, 90, 100, 120], 87) | {103: 88, 121: 88}
+
+
+def compiler_options(capability: int) -> dict[str, Any]:
+    return {
+        "ptx_version": _PTX_VERSIONS.get(capability),
+        "enable_fp_fusion": True,  # Triton 3.9 warns that this default will change.
+        # Kernels read fp8 as bytes where they must, so every card may be handed an fp8 array.
+        "supported_fp8_dtypes": ("fp8e4nv",),
+    }

@@ -8,11 +8,8 @@ import jax
 import triton
 
 from moe_triton.card import Card
-from moe_triton.kernels.compat import triton_call
+from moe_triton.kernels.compat import compiler_options, triton_call
 from pallas_kernels import vary_like
-
-# Kernels read fp8 as bytes where they must, so every card may be handed an fp8 array.
-_OPTIONS = {"supported_fp8_dtypes": ("fp8e4nv",), "enable_fp_fusion": True}
 
 _stand_in = jax.make_user_context(None)
 
@@ -61,7 +58,7 @@ def launch(
             num_warps=warps,
             num_stages=stages,
             compute_capability=gpu.capability,
-            backend_options=_OPTIONS,
+            backend_options=compiler_options(gpu.capability),
         )
         # jax-triton types every output as the same on all devices, which `shard_map` would believe.
         return vary_like(results, inputs)

@@ -10,10 +10,7 @@ from unittest import mock
 import jax
 from jax.experimental.mosaic.gpu import core as mosaic_core
 
-import moe_triton.kernels  # noqa: F401  It must come before jax-triton: see its `compat`.
 from tests.support.targets import assume_card
-
-from jax_triton import triton_lib  # isort: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +27,9 @@ class Kernel:
 
 def compile_kernels(card, function, *args):
     """Lowers `function` through jax-triton, and assembles each kernel as JAX would."""
+    from moe_triton.kernels import compat  # noqa: F401, I001  It must come before jax-triton.
+    from jax_triton import triton_lib
+
     results, compile_ttir = [], triton_lib.compile_ttir_inplace
 
     def record(*arguments):

@@ -14,10 +14,10 @@ from moe_jax._measure.trial import with_gradients
 from moe_jax._tuning.plan import Plan
 from moe_triton import Tactic
 from tests.support.compiler import compile_for_h100, spec
-from tests.support.targets import CARDS, assume_card
+from tests.support.targets import CARDS, assume_card, needs_triton
 from tests.support.triton_compiler import compile_kernels
 
-pytestmark = pytest.mark.compile
+pytestmark = [pytest.mark.compile, needs_triton]
 slow = pytest.mark.slow
 every_card = pytest.mark.parametrize("card", CARDS)
 layer = functools.partial(moe_jax.apply_experts, backend="triton")

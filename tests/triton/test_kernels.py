@@ -13,7 +13,6 @@ from moe_jax._measure.trial import with_gradients
 from moe_jax._quant.array import pack_matrix
 from moe_jax._quant.schemes import Parts
 from moe_triton import Tactic
-from moe_triton.kernels.formula import trace
 from pallas_kernels import Rows, table_from_sizes
 from tests.quant import test_kernels as quantized
 from tests.support.data import assert_close, normal, random_experts, random_routes
@@ -24,11 +23,13 @@ from tests.support.targets import (
     TRITON_INTERPRETED,
     TRITON_SLOW,
     kernels_of,
+    needs_triton,
     on,
     triton_interpreted,
 )
 from tests.training import test_gradients as gradients
 
+pytestmark = needs_triton
 always = on(TRITON_INTERPRETED, TRITON_CARD)
 
 
@@ -111,5 +112,7 @@ def test_rows_past_two_to_the_31_elements(backend):
 
 
 def test_an_activation_that_the_kernels_cannot_compute_is_refused():
+    from moe_triton.kernels.formula import trace
+
     with pytest.raises(NotImplementedError, match="sin"):
         trace(lambda x: [jnp.sin(x)], 1)

@@ -14,7 +14,9 @@ from moe_triton import Tactic
 from tests.support.compiler import spec
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import FORMATS
-from tests.support.targets import CARDS, TRITON, assume_card, on
+from tests.support.targets import CARDS, TRITON, assume_card, needs_triton, on
+
+pytestmark = needs_triton
 
 
 def abstract_experts(count, hidden, inner, weight_format=None):
