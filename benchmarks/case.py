@@ -18,7 +18,7 @@ from benchmarks.method import Method
 from benchmarks.result import NotSupportedError, Result, verdict
 from benchmarks.workload import Route, Workload
 from moe_jax._activations import resolve_activation
-from moe_jax._backends import hopper
+from moe_jax._backends import TILED_BACKENDS
 from moe_jax._functions import Pipeline
 from moe_jax._measure import trial
 from moe_jax._measure.rotation import Reads
@@ -125,7 +125,8 @@ class Case:
     def _moe_jax(self, backend: str, plan: Plan | None) -> trial.Layer:
         activation, parallel = self._workload.activation, self._workload.parallel
         if plan is not None:
-            return lambda *a: hopper.run(*a, resolve_activation(activation), False, plan, plan)
+            run = TILED_BACKENDS[backend].run
+            return lambda *a: run(*a, resolve_activation(activation), False, plan, plan)
         if self._workload.ranks > 1:
             return self._pipeline(backend)
         return functools.partial(

@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import moe_jax
-import pallas_kernels as kernels
 from benchmarks.gemm_problem import GemmProblem, Operands
 from benchmarks.method import Method
 from benchmarks.result import Result, verdict
-from moe_jax._backends.hopper import forward, training
+from moe_jax._backends import TILED_BACKENDS
+from moe_jax._backends.tiled import forward, training
 from moe_jax._measure import trial
 from moe_jax._measure.rotation import Reads
 from moe_jax._quant.array import is_quantized
+from moe_jax._tuning.tactics import Tactic
+from pallas_kernels import table_from_sizes
 
 REFERENCES = "device", "host"
 SAVE_WHEN = "never", "incorrect", "always"
@@ -36,18 +38,19 @@ class GemmCase:
     save_when: str
     workspace: Path
 
-    def ours(self, row: Result, tactic: kernels.Tactic | None) -> Result:
+    def ours(self, row: Result, tactic: Tactic | None) -> Result:
         def multiply(a: jax.Array, b: Any, sizes: jax.Array) -> jax.Array:
             is_transposed = self.problem.layout == "nk"
             if tactic is None:
                 return moe_jax.grouped_matmul(
                     a, b.mT if is_transposed else b, sizes, backend=row.backend
                 )
+            kernels = TILED_BACKENDS[row.backend].current_kernels(a.dtype)
             starts = jnp.cumsum(jnp.pad(sizes, (1, 0)))
             if not is_transposed:
-                return forward.grouped_matmul(a, b, starts, a.dtype, tactic)
-            table = kernels.table_from_sizes(sizes, len(a), tactic.tile_rows)
-            return training.transposed_matmul(a, b, starts, table, tactic)
+                return forward.grouped_matmul(kernels, a, b, starts, a.dtype, tactic)
+            table = table_from_sizes(sizes, len(a), tactic.tile_rows)
+            return training.transposed_matmul(kernels, a, b, starts, table, tactic)
 
         return self._run(row, multiply)
 

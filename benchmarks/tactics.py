@@ -8,7 +8,7 @@ from benchmarks import sweep
 from benchmarks.result import NotSupportedError
 from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.plan import Job, Plan
-from pallas_kernels import Choices, Tactic
+from moe_jax._tuning.tactics import Choices, Tactic
 
 type Pick = int | str
 AUTO: tuple[Pick, ...] = ("auto",)
@@ -52,7 +52,8 @@ def plans(
     sweep.require_size(math.prod(map(len, options)))
     automatic, has_all = plan_for(job, rows), any("all" in each for each in picks.values())
     for combination in itertools.product(*options):
-        tactics = {n: t for n, t in zip(picks, combination, strict=True) if isinstance(t, Tactic)}
+        named = zip(picks, combination, strict=True)
+        tactics = {n: t for n, t in named if not isinstance(t, NotSupportedError | None)}
         forms = {tactic.form for tactic in tactics.values()} or {automatic.form}
         if errors := [item for item in combination if isinstance(item, NotSupportedError)]:
             yield errors[0]

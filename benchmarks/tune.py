@@ -19,7 +19,7 @@ from benchmarks.entry import Entry
 from benchmarks.result import Result
 from benchmarks.routings import Routing
 from moe_jax import _checks, tuning
-from moe_jax._backends import hopper
+from moe_jax._backends import TILED_BACKENDS, choose_tiled_backend
 from moe_jax._functions import experts_problem
 from moe_jax._measure.trial import first_line
 from moe_jax._tuning.table import merge
@@ -31,6 +31,7 @@ def _define_flags(values: Flags) -> None:
     text = "Over all the ranks. Default: for each, 1 to 15 and the powers of two up to 8192."
     flags.DEFINE_string("tokens", None, text, **own)
     flags.DEFINE_string("table", None, "The file to add to. Default: the one in use.", **own)
+    flags.DEFINE_enum("backend", "auto", ["auto", *TILED_BACKENDS], "Whose tactics to tune.", **own)
     flags.DEFINE_float("budget", 300.0, "Seconds for each layer.", lower_bound=0, **own)
 
 
@@ -50,20 +51,27 @@ def _entries(options: Flags) -> list[Entry]:
         )
         entries.append(entry := Entry(workload, tuple(tokens), name, ep=ep, tp=tp, rank=0))
         entry.check()
-        if reason := hopper.obstacle(experts_problem(workload.dtype, entry.share.abstract_experts)):
-            raise UsageError(f"There is nothing to tune: {reason}.")
+        _backend_for(entry, options)
     return entries
 
 
-def _add(table: output.Output, entry: Entry, outcome: tuning.Outcome) -> None:
+def _backend_for(entry: Entry, options: Flags) -> str:
+    problem = experts_problem(entry.workload.dtype, entry.share.abstract_experts)
+    try:
+        return choose_tiled_backend(options.backend, problem)
+    except ValueError as error:
+        raise UsageError(f"There is nothing to tune. {error}") from error
+
+
+def _add(table: output.Output, entry: Entry, backend: str, outcome: tuning.Outcome) -> None:
     problem, before = entry.problem(outcome.tokens * entry.ep), outcome.heuristic_microseconds
     table.advance()
     if math.isinf(before):
         table.add(problem, Result("heuristic", "failed", "it was wrong, or could not run"))
     else:
-        table.add(problem, Result("heuristic", "passed", "", "hopper", "", before))
+        table.add(problem, Result("heuristic", "passed", "", backend, "", before))
     reason = f"{outcome.tried} tried, {outcome.rejected} rejected"
-    row = Result("tuned", "passed", reason, "hopper", outcome.tactics, outcome.microseconds)
+    row = Result("tuned", "passed", reason, backend, outcome.tactics, outcome.microseconds)
     table.add(problem, row)
 
 
@@ -77,7 +85,7 @@ def main(argv: Sequence[str]) -> int:
     table = output.Output("tune", options, steps, ["tokens"], ["µs"])
     devices.say(f"table:    {path}")
     for entry in entries:
-        share = entry.share
+        share, backend = entry.share, _backend_for(entry, options)
         table.heading(*entry.heading())
         try:
             tuning.tune(
@@ -86,10 +94,11 @@ def main(argv: Sequence[str]) -> int:
                 activation=share.activation,
                 tokens=entry.tokens,
                 train=share.is_training,
+                backend=backend,
                 table=path,
                 budget_seconds=options.budget,
                 progress=devices.say,
-                on_outcome=functools.partial(_add, table, entry),
+                on_outcome=functools.partial(_add, table, entry, backend),
             )
         except Exception as error:  # One layer's failure must not cost the others.
             table.add(entry.problem(0), Result("tuned", "failed", first_line(error)))

@@ -1,12 +1,13 @@
 """The back ends, and the choice between them."""
 
+from types import ModuleType
 from typing import Protocol
 
 import jax
 
 from moe_jax import _checks
 from moe_jax._activations import Activation
-from moe_jax._backends import hopper, reference, xla
+from moe_jax._backends import hopper, reference, triton, xla
 from moe_jax._backends.problem import Problem
 from moe_jax._device import current_device
 from moe_jax._experts import Experts
@@ -44,7 +45,14 @@ class Backend(Protocol):
 
 
 # Fastest first.
-BACKENDS: dict[str, Backend] = {"hopper": hopper, "xla": xla, "reference": reference}
+BACKENDS: dict[str, Backend] = {
+    "hopper": hopper,
+    "triton": triton,
+    "xla": xla,
+    "reference": reference,
+}
+# Those with tactics. They also have `current_kernels`, `job_of` and `run`.
+TILED_BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "triton": triton}
 BACKEND_NAMES = ("auto", *BACKENDS)
 
 
@@ -56,6 +64,23 @@ def choose_backend(name: str, problem: Problem) -> str:
             raise ValueError(f"backend={name!r} cannot run this: {reason}. Use 'auto' or 'xla'.")
         return name
     chosen = next(name for name, backend in BACKENDS.items() if not backend.obstacle(problem))
-    if current_device().is_gpu and chosen != "hopper":
-        warn_once(f"moe_jax is using the slower {chosen!r} back end: {hopper.obstacle(problem)}.")
+    if current_device().is_gpu and (reasons := _why_not_faster(chosen, problem)):
+        warn_once(f"moe_jax is using the slower {chosen!r} back end: {reasons}.")
     return chosen
+
+
+def choose_tiled_backend(name: str, problem: Problem) -> str:
+    """`choose_backend` for the tuner."""
+    _checks.choice("backend", name, ("auto", *TILED_BACKENDS))
+    if name == "auto" and all(each.obstacle(problem) for each in TILED_BACKENDS.values()):
+        reasons = _why_not_faster("xla", problem)
+        raise ValueError(f"Only the hopper and triton back ends have tactics to tune: {reasons}.")
+    return choose_backend(name, problem)
+
+
+def _why_not_faster(chosen: str, problem: Problem) -> str:
+    """Empty if `chosen` is the best that this kind of GPU has."""
+    device, faster = current_device(), list(BACKENDS)[: list(BACKENDS).index(chosen)]
+    if device.is_gpu and device.hopper is None:
+        faster.remove("hopper")
+    return "; ".join(f"for {name!r}, {BACKENDS[name].obstacle(problem)}" for name in faster)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_jax._activations import Activation
-from moe_jax._backends import hopper, reference
+from moe_jax._backends import TILED_BACKENDS, reference
 from moe_jax._experts import Experts
 from moe_jax._measure import rotation, trial
 from moe_jax._tuning.plan import Job, Plan
@@ -80,7 +80,8 @@ class Bench:
     def _start_compiling(self, plan: Plan, arguments: Any, pool: ThreadPoolExecutor) -> Future[Any]:
         """Tracing stays on this thread: it holds the GIL, and JAX's settings are per thread."""
         self.check_deadline()
-        step = self._step(lambda *a: hopper.run(*a, self.activation, False, plan, plan))
+        run = TILED_BACKENDS[self.job.backend].run
+        step = self._step(lambda *a: run(*a, self.activation, False, plan, plan))
         try:
             lowered = jax.jit(trial.in_sequence(step)).lower(*arguments)
         except Exception as error:

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-from pallas_kernels import Choices, Coding, Form, Gpu, Tactic, choose_tactic
+from moe_jax._tuning.tactics import Choices, Form, Tactic, choose_tactic, list_choices
+from pallas_kernels import Coding, Gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Job:
     is_training: bool
     gpu: Gpu
     coding: Coding
+    item_bytes: int = 2  # Of the tokens' dtype.
 
     @property
     def matmuls(self) -> dict[str, Choices]:
@@ -54,7 +56,9 @@ class Job:
 
         def choices(inputs: int, outputs: int, matrices: int = 1) -> Choices:
             shape = self.experts, inputs, outputs
-            return Choices(shape, matrices, self.gpu, self.coding, self.is_training)
+            return list_choices(
+                self.gpu, shape, matrices, self.coding, self.is_training, self.item_bytes
+            )
 
         inward, outward = (self.hidden, self.intermediate), (self.intermediate, self.hidden)
         matmuls = {"up": choices(*inward, self.up_matrices), "down": choices(*outward)}
@@ -65,6 +69,7 @@ class Job:
         return matmuls
 
     def heuristic(self, rows: int, form: Form | None = None) -> Plan:
+        form = form or choose_tactic(self.matmuls["up"], rows).form
         # A weight gradient's tiles cut up the matrices, rather than the rows.
         heights = {"weight_gradient": self.experts * self.hidden}
         tactics = {

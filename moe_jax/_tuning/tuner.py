@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
-from moe_jax._backends import hopper
+from moe_jax._backends import TILED_BACKENDS, choose_tiled_backend
 from moe_jax._experts import Experts, checked_experts
 from moe_jax._functions import experts_problem
 from moe_jax._quant.array import QuantizedArray
@@ -38,6 +38,7 @@ def tune(
     dtype: DTypeLike | None = None,
     tokens: Iterable[int] = DEFAULT_TOKENS,
     train: bool = False,
+    backend: str = "auto",
     table: str | os.PathLike[str] | None = None,
     budget_seconds: float = 300.0,
     progress: Callable[[str], None] = _to_stderr,
@@ -54,6 +55,7 @@ def tune(
       dtype: Of the tokens. By default the weights', or bfloat16 if those are quantised.
       tokens: The token counts. By default, every bucket.
       train: Whether to tune the forward and backward passes of training, rather than inference.
+      backend: "hopper" or "triton". By default, the one that a call would take.
       table: The file to add to. By default, the one that is read automatically.
       budget_seconds: After this long, nothing more starts, and the bucket in hand is dropped.
       progress: Is given a line of text for each count.
@@ -74,8 +76,7 @@ def tune(
     for count in counts:
         _checks.count("Each of tokens", count)
         _checks.rows("tokens × top_k", count * top_k)
-    if reason := hopper.obstacle(experts_problem(dtype, experts)):
-        raise ValueError(f"Only the hopper back end has tactics to tune, and {reason}.")
+    backend = choose_tiled_backend(backend, experts_problem(dtype, experts))
     if jax.process_count() > 1 or any(len(a.devices()) > 1 for a in jax.tree.leaves(experts)):
         raise ValueError("Tune in one process, with one device's share of the experts.")
     if train and is_quantized:
@@ -83,7 +84,7 @@ def tune(
             "The backward pass expands quantised weights to 16 bits: with train=True, tune those."
         )
 
-    job = hopper.job_of(experts, int(top_k), dtype, bool(train))
+    job = TILED_BACKENDS[backend].job_of(experts, int(top_k), dtype, bool(train))
     bench = Bench(job, experts, resolve_activation(activation), jnp.dtype(dtype), deadline)
     path = lookup.default_path() if table is None else Path(table).expanduser()
     stored, outcomes = merge(path), list[Outcome]()  # A file that cannot be written is refused now.
