@@ -40,6 +40,7 @@ def _kernels_on(gpu: kernels.Gpu) -> Kernels:
         backend="hopper",
         gpu=gpu,
         fused_roundings=("block", "mx"),
+        takes_one_token=True,
         sort_by_expert=bound(kernels.sort_by_expert),
         quantize_rows=kernels.quantize_rows,
         tiled_matmul=bound(kernels.tiled_matmul),

@@ -54,6 +54,7 @@ def _kernels_on(gpu: moe_triton.Card, precision: str) -> Kernels:
         backend="triton",
         gpu=gpu,
         fused_roundings=(),
+        takes_one_token=False,
         sort_by_expert=functools.partial(kernels.sort_by_expert, gpu=gpu),
         quantize_rows=functools.partial(kernels.quantize_rows, gpu=gpu),
         tiled_matmul=multiplying(kernels.tiled_matmul),

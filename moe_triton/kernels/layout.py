@@ -56,7 +56,7 @@ def launch_matmul(
     )
     inputs = {
         "terms": tuple((term.x, tuple(map(_arrays_of, term.weights))) for term in operands.terms),
-        "table": tuple(operands.table),
+        "table": tuple(jax.tree.leaves(operands.table)),
         "gather": operands.gather,
         "row_scales": operands.row_scales,
     }

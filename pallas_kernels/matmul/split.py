@@ -22,6 +22,7 @@ from pallas_kernels.matmul.tactic import CHUNK, Tactic
 # Tiles alternate between two buffers and barriers, so that a block may write its next sums while
 # the first block still reads the last ones.
 _TURNS = 2
+_CHUNKS_IN_FLIGHT = 2  # More would spill registers.
 _LAYOUT = plgpu.Layout.WGMMA
 
 
@@ -59,30 +60,41 @@ class Split:
         if self.tactic.split_k == 1:
             then(products)
             return
-        tactic, member, turn = self.tactic, lax.axis_index(MEMBER), lax.rem(i, jnp.int32(_TURNS))
-        own = (lax.axis_index("block") * tactic.consumers + self.consumer) * _TURNS + turn
-        first_sender = own * (tactic.split_k - 1)
+        member, turn = lax.axis_index(MEMBER), lax.rem(i, jnp.int32(_TURNS))
         shape = products[0].shape
-        down, across = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=_LAYOUT) for i in (0, 1))
-        if not tactic.swap:  # Most of its rows are padding.
-            down = jnp.where(self.consumer * CHUNK + down < tile.live_rows, down, NOWHERE)
 
         @pl.when(member > 0)
         def _send() -> None:
             for j, values in enumerate(products):
-                at = first_sender + member - 1, jnp.int32(j), down, across
+                at = self._places(turn, member, j, tile, shape)
                 ptx.put(self.partials_gmem, *at, values=values, layout=_LAYOUT)
             ptx.fence_cluster()
 
         plgpu.barrier_arrive(self.written.at[turn])
         plgpu.barrier_wait(self.written.at[turn])
 
+        def add(sender: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            for j in range(len(totals)):
+                if j and j % _CHUNKS_IN_FLIGHT == 0:
+                    totals = ptx.not_before_here(totals)
+                at = self._places(turn, sender, j, tile, shape)
+                totals[j] += ptx.take(self.partials_gmem, *at, layout=_LAYOUT)
+            return totals
+
         @pl.when(member == 0)
         def _receive() -> None:
             ptx.fence_cluster()
-            totals = list(products)
-            for sender in range(tactic.split_k - 1):
-                for j in range(len(totals)):
-                    at = first_sender + sender, jnp.int32(j), down, across
-                    totals[j] += ptx.take(self.partials_gmem, *at, layout=_LAYOUT)
-            then(totals)
+            # Unrolled, the loop would mix with the epilogue, and spill.
+            members = lax.optimization_barrier(jnp.int32(self.tactic.split_k))
+            then(lax.fori_loop(1, members, add, products))
+
+    def _places(
+        self, turn: jax.Array, sender: jax.Array, chunk: int, tile: Tile, shape: tuple[int, ...]
+    ) -> tuple[jax.Array, ...]:
+        """Indices into `partials_gmem`."""
+        tactic = self.tactic
+        own = (lax.axis_index("block") * tactic.consumers + self.consumer) * _TURNS + turn
+        down, across = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=_LAYOUT) for i in (0, 1))
+        if not tactic.swap:  # Most of its rows are padding.
+            down = jnp.where(self.consumer * CHUNK + down < tile.live_rows, down, NOWHERE)
+        return own * (tactic.split_k - 1) + sender - 1, jnp.int32(chunk), down, across

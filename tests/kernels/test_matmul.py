@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -56,6 +57,25 @@ def test_every_form_wraps_its_ring_without_a_race(capfd, matrices, tactic):
     tactic = dataclasses.replace(tactic, stages=3, band_tiles=2)
     with interpreted(detect_races=True):
         check(tactic, matrices, [2 * tactic.tile_rows + 1, 0, 3], 128, tactic.tile_columns + 64)
+    assert "RACE" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("split_k", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_split_reuses_its_buffers_without_a_race(capfd, split_k):
+    tactic = Tactic(16, 64, stages=3, consumers=1, swap=True, split_k=split_k)
+    with interpreted(detect_races=True):
+        check(tactic, 2, [17, 0, 3], 64 * split_k, 64)
+    assert "RACE" not in capfd.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_activation_gradient_rewrites_its_stages_without_a_race(capfd):
+    def total(x):
+        return moe_jax.apply_experts(x, *random_routes(5, 1, 1), experts, backend="hopper").sum()
+
+    experts = random_experts(1, 64, 256)
+    with interpreted(detect_races=True):
+        assert jax.grad(total)(normal(0, (5, 64))).any()
     assert "RACE" not in capfd.readouterr().out
 
 

@@ -83,6 +83,26 @@ def test_no_tokens(backend):
     assert (y.shape, y.dtype) == (x.shape, x.dtype)
 
 
+def test_one_token_with_repeated_and_absent_experts(backend):
+    x, experts = normal(0, (1, 128)), random_experts(4, 128, 192, bias=True)
+    weights = np.array([[0.5, np.nan, 0.25, np.inf, 2.0]])
+    assert_matches_reference(backend, x, np.array([[2, -1, 2, 4, 0]]), weights, experts)
+    y = moe_jax.apply_experts(x, np.full((1, 5), 4), weights, experts, backend=backend)
+    np.testing.assert_array_equal(y, 0)
+
+
+@on("xla", CARD, TRITON_CARD)
+def test_vmap_over_single_tokens_with_long_inputs(backend):
+    def layer(x, ids, weights):
+        return moe_jax.apply_experts(x, ids, weights, experts, backend=backend)
+
+    experts, operands = (
+        random_experts(4, 4096, 64),
+        (normal(0, (70, 4096)), *random_routes(70, 4, 2)),
+    )
+    assert_close(jax.vmap(layer)(*operands), assert_matches_reference(backend, *operands, experts))
+
+
 def test_every_token_to_one_expert(backend):
     ids = np.full((70, 1), 5)
     assert_matches_reference(backend, normal(0, (70, 64)), ids, None, random_experts(16))

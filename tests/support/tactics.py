@@ -11,10 +11,11 @@ _PROBLEMS = itertools.product(
     [(64, 2048, 1024), (64, 1024, 2048), (8, 4096, 14336), (8, 14336, 4096), (4, 64, 64)],
     (1, 2),
 )
-# Bands only reorder the tiles, so one height stands for all.
+# Bands only reorder the tiles, so one height stands for all. Splits have tests of their own.
+_PLAIN = {"band_tiles": 16, "split_k": 1}
 TACTICS = list(
     dict.fromkeys(
-        (m, dataclasses.replace(choose_tactic(Choices(shape, m, H100), rows), band_tiles=16))
+        (m, dataclasses.replace(choose_tactic(Choices(shape, m, H100), rows), **_PLAIN))
         for rows, shape, m in _PROBLEMS
     )
 )

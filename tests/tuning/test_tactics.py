@@ -10,7 +10,7 @@ import moe_jax
 from moe_jax._activations import ACTIVATIONS
 from moe_jax._backends import hopper, reference
 from moe_jax._measure import trial
-from tests.support.compiler import compile_for_h100, spec
+from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import normal, random_experts, random_routes
 from tests.support.formats import FORMATS, name_of
 from tests.support.targets import CARD, assume_h100, on
@@ -61,7 +61,7 @@ def abstract_experts(kind, count, hidden, inner):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_heuristics_plan_is_always_listed(kind):
-    for shape in itertools.product((2, 128), (64, 2880), (192, 768)):
+    for shape in itertools.product((2, 128), (64, 2880, 7168), (192, 768)):
         with assume_h100():
             job = job_for(abstract_experts(kind, *shape), kind)
         assert all(job.allows(job.heuristic(int(1.7**power))) for power in range(22))
@@ -73,6 +73,31 @@ def test_the_heuristics_plan_is_always_listed(kind):
 def test_every_listed_tactic(backend, kind):
     experts = in_format(random_experts(4, 1088, 832, bias=True), kind)
     check(covering_plans(job_for(experts, kind)), experts, kind, tokens=2400)
+
+
+def split_plans(job):
+    splits = {n: [t for t in each.tactics if t.split_k > 1] for n, each in job.matmuls.items()}
+    for index in range(max(map(len, splits.values()))):
+        yield job.heuristic(1).replace({n: ts[index % len(ts)] for n, ts in splits.items() if ts})
+
+
+@on(CARD)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "train"])
+def test_every_listed_split(backend, kind):
+    """Quantised weights' last step ends early. With 600 tokens, a cluster has several tiles."""
+    experts = in_format(random_experts(2, 5056 if KINDS[kind] else 4096, 2048, bias=True), kind)
+    check(split_plans(job_for(experts, kind)), experts, kind, tokens=600)
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [pytest.param("interpreted", kind, marks=pytest.mark.slow) for kind in ("fp8", "int4+zero")]
+    + [pytest.param("hopper", kind, marks=pytest.mark.gpu) for kind in KINDS if kind != "train"],
+    indirect=["backend"],
+)
+def test_one_token_with_a_split(backend, kind):
+    experts = in_format(random_experts(2, 2048, 64, bias=True), kind)
+    check(list(split_plans(job_for(experts, kind)))[-1:], experts, kind, tokens=1)
 
 
 @on("interpreted")
@@ -96,3 +121,16 @@ def test_tactics_that_the_heuristic_never_picks_compile(kind):
     routes = spec(64, 2, dtype=jnp.int32), spec(64, 2, dtype=jnp.float32)
     report = compile_for_h100(step_with(plan, kind), spec(64, 2048), *routes, experts)
     assert [kernel.spill_bytes for kernel in report.kernels] == [0] * 4
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(
+    "kind", ["fp8_block", *(pytest.param(k, marks=pytest.mark.slow) for k in ("bf16", "mxfp4"))]
+)
+def test_one_token_has_no_sort_and_splits_its_few_tiles(kind):
+    experts = abstract_experts(kind, 256, 7168, 256)
+    routes = spec(1, 8, dtype=jnp.int32), spec(1, 8, dtype=jnp.float32)
+    report = compile_for_h100(moe_jax.apply_experts, spec(1, 7168), *routes, experts)
+    assert_clean(report, "up", "down", "combine", *["quantize"] * (kind == "fp8_block"))
+    assert " fusion(" not in report.hlo
+    assert {k.name for k in report.kernels if "fence.acq_rel.cluster" in k.ptx} == {"moe_up"}

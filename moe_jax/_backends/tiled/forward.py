@@ -1,6 +1,7 @@
 """The forward pass when no gradient is wanted, with weights in any format."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from moe_jax._experts import Experts, up_projections
 from moe_jax._quant.array import Matrix
 from moe_jax._tuning.plan import Plan
 from moe_jax._tuning.tactics import Tactic, choose_tactic
-from pallas_kernels import Rows, table_from_sizes
+from pallas_kernels import OneToken, Rows, table_from_sizes
 
 
 def apply_experts(
@@ -35,7 +36,12 @@ def apply_experts(
 ) -> jax.Array:
     ups, w_down = up_projections(experts), experts.w_down
     tile_rows = plan.form.tile_rows
-    routing = kernels.sort_by_expert(ids, experts=experts.num_experts, tile_rows=tile_rows)
+    # XLA's part in these two needs the sort's arrays.
+    needs_sort = weight_input or any(map(has_static_scale, [w_down, *(w for w, _ in ups)]))
+    is_sorted = len(x) > 1 or needs_sort or not kernels.takes_one_token
+    routing: Any = (OneToken(ids[0], experts.num_experts, tile_rows),) * 3
+    if is_sorted:
+        routing = kernels.sort_by_expert(ids, experts=experts.num_experts, tile_rows=tile_rows)
     table, token_of_row, row_of_pair = routing
     expert_of_row = table.expert.repeat(tile_rows)
 
@@ -62,7 +68,8 @@ def apply_experts(
         rows = rows_for(kernels, experts.w_up, x)
         hidden = up(rows, ups, gather=token_of_row, activation=activation.function)
     if rounds_later:
-        hidden = rows_for(kernels, w_down, hidden.values, expert_of_row, only=row_of_pair)
+        live_rows = row_of_pair if is_sorted else None
+        hidden = rows_for(kernels, w_down, hidden.values, expert_of_row, only=live_rows)
 
     down = [(w_down, experts.b_down)]
     outputs = matmul(kernels, table, plan.down, hidden, down, dtype=x.dtype, name="moe_down")

@@ -19,6 +19,7 @@ class Kernels:
     backend: str
     gpu: Gpu
     fused_roundings: tuple[Rounding, ...]  # Those that `tiled_matmul` can apply to its result.
+    takes_one_token: bool  # Whether it and `combine` take a `OneToken`, in place of a sort.
     sort_by_expert: Callable[..., Sorted]
     quantize_rows: Callable[..., Rows]
     tiled_matmul: Callable[..., Rows]
