@@ -22,6 +22,8 @@ def compiler_options(capability: int) -> dict[str, Any]:
     return {
         "ptx_version": _PTX_VERSIONS.get(capability),
         "enable_fp_fusion": True,  # Triton 3.9 warns that this default will change.
+        # Where sums are not in registers, CUDA 12's ptxas would spill a few to fit more blocks.
+        "maxnreg": 255 if capability // 10 == 10 else None,
         # Kernels read fp8 as bytes where they must, so every card may be handed an fp8 array.
         "supported_fp8_dtypes": ("fp8e4nv",),
     }
