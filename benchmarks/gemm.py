@@ -29,7 +29,15 @@ from moe_jax._backends import BACKEND_NAMES, TILED_BACKENDS, Problem, choose_bac
 from moe_jax._backends.tiled.matmul import choices_for
 from moe_jax._tuning.tactics import Choices, Tactic, choose_tactic
 
-_FIELDS = "tile_rows", "tile_columns", "depth", "swap", "stages", "band_tiles"
+_LISTED_FIELDS = (
+    "tile_rows",
+    "tile_columns",
+    "depth",
+    "swap",
+    "split_k",
+)  # Only as tactics have them.
+_FREE_FIELDS = "stages", "band_tiles"
+_FIELDS = _LISTED_FIELDS + _FREE_FIELDS
 _FIGURES = "µs", "MFLOP", "bytes", "TFLOP/s", "GB/s", "of limit", "error"
 
 
@@ -134,13 +142,13 @@ class _Selection:
 
 def _with_fields(choices: Choices, rows: int, fields: Any) -> Tactic | NotSupportedError:
     """The listed tactic with this tile that is most like the heuristic's; any stages and band."""
-    usual, free = choose_tactic(choices, rows), {n: fields[n] for n in _FIELDS[4:] if n in fields}
+    usual, free = choose_tactic(choices, rows), {n: fields[n] for n in _FREE_FIELDS if n in fields}
     tile = {name: value for name, value in fields.items() if name not in free}
     matches = [t for t in choices.tactics if all(getattr(t, n, None) == v for n, v in tile.items())]
     if not matches:
         return NotSupportedError(f"no tactic has {', '.join(f'{n}={v}' for n, v in tile.items())}")
     tactic = min(
-        matches, key=lambda t: sum(getattr(t, n, 0) != getattr(usual, n, 0) for n in _FIELDS[:4])
+        matches, key=lambda t: sum(getattr(t, n, 0) != getattr(usual, n, 0) for n in _LISTED_FIELDS)
     )
     try:
         if free.get("stages", 0) > tactic.stages:

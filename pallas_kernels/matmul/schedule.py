@@ -89,7 +89,9 @@ class OneTokenSchedule:
         def run(turn: jax.Array, count: jax.Array) -> jax.Array:
             choice, across = (op(_position(turn), column_tiles) for op in (lax.div, lax.rem))
             row = pl.multiple_of(choice * token.tile_rows, token.tile_rows)
-            tile = Tile(token.expert[choice], row, zero, jnp.int32(1), across * width)
+            # As a constant, it would have the epilogue's addresses worked out ahead, and spilled.
+            live_rows = lax.optimization_barrier(jnp.int32(1))
+            tile = Tile(token.expert[choice], row, zero, live_rows, across * width)
             is_live = token.is_expert(tile.expert)
             pl.when(is_live)(lambda: work(count, tile))
             return count + is_live.astype(jnp.int32)

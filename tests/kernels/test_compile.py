@@ -68,7 +68,7 @@ def test_the_layer_is_five_kernels_with_no_copy_of_its_weights(name):
     tokens, dtype, sizes, settings = LAYERS[name]
     layer = nnx.eval_shape(lambda: moe_jax.MoE(*sizes, param_dtype=dtype, **settings))
     report = compile_for_h100(lambda layer, x: layer(x), layer, spec(tokens, sizes[0], dtype=dtype))
-    assert_clean(report, "gating", "sort", "up", "down", "combine")
+    assert_clean(report, "gating", *["sort"] * (tokens > 1), "up", "down", "combine")
     hidden, inner, experts, top_k = sizes
     padded_rows = tokens * top_k + min(experts, tokens * top_k) * 128
     assert report.scratch_bytes < 1.1 * padded_rows * (hidden + inner) * 2
