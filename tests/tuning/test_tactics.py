@@ -8,12 +8,12 @@ import pytest
 
 import moe_jax
 from moe_jax._activations import ACTIVATIONS
-from moe_jax._backends import hopper, reference
+from moe_jax._backends import BACKENDS, reference
 from moe_jax._measure import trial
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import normal, random_experts, random_routes
 from tests.support.formats import FORMATS, name_of
-from tests.support.targets import CARD, assume_h100, on
+from tests.support.targets import CARD, TRITON_CARD, assume_h100, on
 
 SWIGLU = ACTIVATIONS["swiglu"]
 KINDS = {"bf16": None, "train": None} | {name_of(each): each for each in FORMATS}
@@ -23,8 +23,8 @@ def in_format(experts, kind):
     return experts if KINDS[kind] is None else moe_jax.quantize(experts, KINDS[kind])
 
 
-def job_for(experts, kind):
-    return hopper.job_of(experts, 2, jnp.bfloat16, kind == "train")
+def job_for(experts, kind, backend="hopper"):
+    return BACKENDS[backend].job_of(experts, 2, jnp.bfloat16, kind == "train")
 
 
 def covering_plans(job):
@@ -35,20 +35,22 @@ def covering_plans(job):
             yield job.heuristic(1, form).replace({n: ts[index % len(ts)] for n, ts in own.items()})
 
 
-def step_with(plan, kind):
+def step_with(plan, kind, backend="hopper"):
     def layer(*arrays):
         if plan is None:
             return reference.apply_experts(*arrays, SWIGLU, False, 1.0)
-        return hopper.run(*arrays, SWIGLU, False, plan, plan)
+        return BACKENDS[backend].run(*arrays, SWIGLU, False, plan, plan)
 
     return trial.with_gradients(layer) if kind == "train" else layer
 
 
-def check(plans, experts, kind, tokens):
+def check(plans, experts, kind, tokens, backend="hopper"):
     x = normal(0, (tokens, experts.hidden_size))
     rest = *random_routes(tokens, experts.num_experts, 2), experts
     expected = jax.jit(step_with(None, kind))(x.astype(jnp.float32), *rest)
-    errors = {str(p): trial.relative_error(step_with(p, kind)(x, *rest), expected) for p in plans}
+    errors = {
+        str(p): trial.relative_error(step_with(p, kind, backend)(x, *rest), expected) for p in plans
+    }
     tolerance = trial.tolerance(x.dtype, experts.w_up, kind == "train")
     assert errors
     assert not {plan: error for plan, error in errors.items() if not error < tolerance}
@@ -73,6 +75,13 @@ def test_the_heuristics_plan_is_always_listed(kind):
 def test_every_listed_tactic(backend, kind):
     experts = in_format(random_experts(4, 1088, 832, bias=True), kind)
     check(covering_plans(job_for(experts, kind)), experts, kind, tokens=2400)
+
+
+@on(TRITON_CARD)
+@pytest.mark.parametrize("kind", ["bf16", "train", "fp8_block", "mxfp4"])
+def test_every_listed_tactic_of_each_triton_loop(backend, kind):
+    experts = in_format(random_experts(4, 320, 192, bias=True), kind)
+    check(covering_plans(job_for(experts, kind, backend)), experts, kind, 600, backend)
 
 
 def split_plans(job):
