@@ -82,8 +82,9 @@ class Choices:
     def _depths(self, form: Form, width: int) -> list[int]:
         """Deepest first. Small tiles need deep steps to keep enough loads in flight."""
         if self.coding.kind == "fp8":
-            # A whole block of both operands, decoded, would not fit in registers.
-            return [FP8_BLOCK if self.gpu.has_fp8 or form.tile_rows <= 32 else 32]
+            if self.gpu.multiplies_from_smem or form.tile_rows <= 32:
+                return [FP8_BLOCK]
+            return [64 if self.gpu.has_fp8 else 32]  # A whole block would not fit in registers.
         is_small = form.tile_rows <= 32 and width * self.matrices <= 128
         deepest = 32 if self.item_bytes == 4 else 128 if is_small else 64
         if self.coding.is_packed:

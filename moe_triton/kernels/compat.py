@@ -1,5 +1,6 @@
 """Every difference between the supported Triton versions."""
 
+import sys
 from typing import Any
 
 from triton.backends.nvidia import driver
@@ -7,6 +8,8 @@ from triton.backends.nvidia import driver
 # jax-triton imports this name, which came with Triton 3.7. Without it, jax-triton concludes that
 # Triton has no NVIDIA back end.
 if not hasattr(driver, "TMA_TF32"):
+    if "jax_triton" in sys.modules:
+        raise ImportError("with Triton 3.6, import moe_triton.kernels before jax_triton")
     driver.TMA_TF32 = 11
 
 from jax_triton import triton_call

@@ -102,11 +102,12 @@ def _fp8_product(
     """
     codes, scales = matrix
     blocks: tl.constexpr = layout.inputs // _FP8_BLOCK
-    first = tl.cast(step, tl.int32) * layout.depth
-    block = tile.expert * blocks + first // _FP8_BLOCK
+    per_block: tl.constexpr = _FP8_BLOCK // layout.depth
+    step = tl.cast(step, tl.int32)
+    block = tile.expert * blocks + step // per_block
     codes = codes if layout.has_fp8 else as_bytes(codes)
     pointers = codes + in_matrix(tile.columns, tl.arange(0, layout.depth), _FP8_BLOCK)
-    pointers += block * layout.columns * _FP8_BLOCK + first % _FP8_BLOCK
+    pointers += block * layout.columns * _FP8_BLOCK + step % per_block * layout.depth
     weights = tl.trans(tl.load(pointers, tile.is_column[:, None], 0.0))
     if not layout.has_fp8:
         rows, weights = decode_e4m3(rows), decode_e4m3(weights)
@@ -115,7 +116,7 @@ def _fp8_product(
         of_rows, of_matrix = x_scales + tile.sources, scales + tile.expert
     else:  # A tile lies within one column of blocks.
         across: tl.constexpr = (layout.columns + layout.group - 1) // layout.group
-        of_rows = x_scales + tile.sources.to(tl.int64) * blocks + first // _FP8_BLOCK
+        of_rows = x_scales + tile.sources.to(tl.int64) * blocks + step // per_block
         of_matrix = scales + block * across + tile.first_column // layout.group
     factors = tl.load(of_rows, tile.is_row, 0.0) * tl.load(of_matrix)
     return tl.dot(rows, weights) * factors[:, None]

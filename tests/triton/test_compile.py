@@ -94,6 +94,7 @@ def test_float32(card, tokens, precision):
 def test_weight_formats_on_sizes_that_no_tile_divides(card, weight_format, tokens, dtype):
     matmuls = clean_matmuls(card, layer, *operands(tokens, dtype, weight_format, 2880, 2880))
     if weight_format == "fp8_block":
+        assert not any("ld.global.b8" in kernel.ptx for kernel in matmuls)
         multiplies_fp8 = re.search(r"mma\S*(e4m3|f8f6f4)", matmuls[0].ptx)
         assert bool(multiplies_fp8) == CARDS[card].has_fp8
 
