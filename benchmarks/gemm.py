@@ -150,9 +150,10 @@ def _with_fields(choices: Choices, rows: int, fields: Any) -> Tactic | NotSuppor
     tactic = min(
         matches, key=lambda t: sum(getattr(t, n, 0) != getattr(usual, n, 0) for n in _LISTED_FIELDS)
     )
+    most = max(t.stages for t in matches if dataclasses.replace(t, stages=tactic.stages) == tactic)
     try:
-        if free.get("stages", 0) > tactic.stages:
-            raise ValueError(f"shared memory holds {tactic.stages} stages of {tactic.label}")
+        if free.get("stages", 0) > most:
+            raise ValueError(f"{tactic.label} can have at most {most} stages")
         return dataclasses.replace(tactic, **free)
     except ValueError as error:
         return NotSupportedError(str(error))

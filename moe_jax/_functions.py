@@ -12,7 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from moe_jax import _checks
 from moe_jax._activations import Activation, ActivationLike, resolve_activation
-from moe_jax._backends import BACKEND_NAMES, BACKENDS, Problem, choose_backend
+from moe_jax._backends import (
+    BACKEND_NAMES,
+    BACKENDS,
+    Problem,
+    choose_backend,
+    choose_routing_backend,
+)
 from moe_jax._experts import MATRICES, Experts, checked_experts
 from moe_jax._meshes import on_whole_arrays, shard_like
 from moe_jax._parallel.config import Parallel
@@ -58,7 +64,7 @@ def route(
     if bias is not None:
         bias = _checks.floats("bias", bias).astype(jnp.float32)
         _checks.shape("bias", bias, (experts,), "[E]")
-    stages = BACKENDS[choose_backend(backend, Problem(experts))]
+    stages = BACKENDS[choose_routing_backend(backend, Problem(experts))]
     shape = (*batch, top_k)
     if logits.size == 0:
         return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)

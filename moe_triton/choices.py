@@ -64,7 +64,7 @@ class Choices:
         stages = usual.stages - 1, usual.stages + 1
         changes: list[dict[str, Any]] = [{"stages": n} for n in stages if n >= MIN_STAGES]
         changes += [{"depth": d} for d in self._depths(form, width) if d == usual.depth // 2]
-        if self.gpu.multiplies_from_smem and self._remakes_weights:
+        if self.gpu.multiplies_from_smem and self._remakes_weights and not self.is_training:
             changes.append({"swap": not usual.swap})
         if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
             changes += [{"band_tiles": 1}, {"band_tiles": 32}]

@@ -26,8 +26,8 @@ class TileTable(NamedTuple):
 class OneToken:
     """Stands for each field of `Sorted`, when choice j is the first row of tile j.
 
-    One token's experts differ, so a sort would only cost a launch. The forward matmuls and the
-    combine take this.
+    One token's experts seldom repeat, so a sort would only cost a launch. The forward matmuls and
+    the combine take this.
     """
 
     expert: jax.Array  # int32 [k], as the token chose them.

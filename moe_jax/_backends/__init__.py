@@ -69,6 +69,12 @@ def choose_backend(name: str, problem: Problem) -> str:
     return chosen
 
 
+def choose_routing_backend(name: str, problem: Problem) -> str:
+    """`choose_backend` for `route`, for which only `hopper` has a kernel."""
+    is_plain = name == "auto" and current_device().hopper is None
+    return "xla" if is_plain else choose_backend(name, problem)
+
+
 def choose_tiled_backend(name: str, problem: Problem) -> str:
     """`choose_backend` for the tuner."""
     _checks.choice("backend", name, ("auto", *TILED_BACKENDS))

@@ -19,7 +19,7 @@ from moe_jax._measure import rotation, trial
 from moe_jax._tuning.plan import Job, Plan
 
 # Fewer tokens are padded to this many, which go to no expert. The matmuls have the same work to
-# do, and all those counts can share their compiled programs.
+# do, and all those counts can share their compiled programs. One token has kernels of its own.
 _LEAST_TOKENS = 16
 
 
@@ -38,7 +38,8 @@ class Bench:
 
     def operands(self, tokens: int) -> tuple[jax.Array, list[Any], Experts]:
         """x, a routing for each call, and the experts."""
-        rng, job, padded = np.random.default_rng(0), self.job, max(tokens, _LEAST_TOKENS)
+        rng, job = np.random.default_rng(0), self.job
+        padded = tokens if tokens == 1 else max(tokens, _LEAST_TOKENS)
 
         def route() -> tuple[np.ndarray, np.ndarray]:
             ids = trial.uniform_ids(rng, padded, job.experts, job.top_k).astype(np.int32)

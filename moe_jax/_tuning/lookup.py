@@ -18,15 +18,14 @@ VARIABLE = "MOE_JAX_TUNING"
 SHIPPED = Path(__file__).with_name("h100.json")
 BUCKETS = (*range(1, 16), *(2**power for power in range(4, 14)))
 
-_chosen: tuple[Path, Table] | None = None  # By `use_table`.
+type Tables = list[tuple[Path, Table]]  # In the order that they are tried.
+
+_chosen: Tables | None = None  # By `use_table`.
 
 
 def plan_for(job: Job, rows: int) -> Plan:
     """For `rows` (token, choice) pairs."""
-    setting, tokens = os.environ.get(VARIABLE, ""), math.ceil(rows / job.top_k)
-    tables = [_chosen or _automatic(setting, default_path())]
-    if not _is_off(setting):
-        tables.append(_shipped(SHIPPED))
+    tables, tokens = _automatic() if _chosen is None else _chosen, math.ceil(rows / job.top_k)
     counts = tokens, next((bucket for bucket in BUCKETS if bucket >= tokens), tokens)
     for (path, table), count in itertools.product(tables, counts):
         try:
@@ -41,8 +40,7 @@ def plan_for(job: Job, rows: int) -> Plan:
 
 def default_path() -> Path:
     """The file that `MOE_JAX_TUNING` names, or else the one in the user's cache folder."""
-    setting = os.environ.get(VARIABLE, "")
-    if setting and not _is_off(setting):
+    if (setting := os.environ.get(VARIABLE)) and not _is_off():
         return Path(os.path.expanduser(setting))
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(cache, "moe_jax", "tuning.json")
@@ -51,29 +49,34 @@ def default_path() -> Path:
 def use_table(path: str | os.PathLike[str] | None = None) -> None:
     """Reads a table, by default the usual one, for every later call. It clears JAX's caches.
 
-    In a job of several processes, all must call this, outside `jit`. They then all use what
-    process 0 read, since programs with different tactics must not meet in a collective.
+    In a job of several processes, all must call this, outside `jit`. They then all follow process
+    0's file and `MOE_JAX_TUNING`: programs with different tactics must not meet in a collective.
     """
     global _chosen
     path = default_path() if path is None else Path(path).expanduser()
-    is_wanted = jax.process_index() == 0 and not _is_off(os.environ.get(VARIABLE, ""))
-    table = _read_or_warn(path) if is_wanted else Table()
+    is_off = _is_off()
+    table = _read_or_warn(path) if jax.process_index() == 0 and not is_off else Table()
     if jax.process_count() > 1:
         data = np.frombuffer(table.encode(), np.uint8)
-        size = int(multihost_utils.broadcast_one_to_all(np.int32(data.size)))
+        size, is_off = multihost_utils.broadcast_one_to_all(np.array([data.size, is_off], np.int32))
         data = multihost_utils.broadcast_one_to_all(np.resize(data, size))
         table = Table.parse(data.astype(np.uint8).tobytes())
-    _chosen = path, table
+    _chosen = [] if is_off else [(path, table), _shipped(SHIPPED)]
     jax.clear_caches()  # What has been traced holds the old tactics.
 
 
-def _is_off(setting: str) -> bool:
-    return setting.strip().lower() in ("off", "0", "false", "no")
+def _is_off() -> bool:
+    return os.environ.get(VARIABLE, "").strip().lower() in ("off", "0", "false", "no")
+
+
+def _automatic() -> Tables:
+    is_named = bool(os.environ.get(VARIABLE))
+    return [] if _is_off() else [_users(default_path(), is_named), _shipped(SHIPPED)]
 
 
 @functools.cache  # One read, so that every trace in a process agrees.
-def _automatic(setting: str, path: Path) -> tuple[Path, Table]:
-    if _is_off(setting) or not (setting or os.path.exists(path)):
+def _users(path: Path, is_named: bool) -> tuple[Path, Table]:
+    if not (is_named or os.path.exists(path)):
         return path, Table()
     if jax.process_count() > 1:
         warn_once(

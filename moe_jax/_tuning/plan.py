@@ -54,16 +54,16 @@ class Job:
     def matmuls(self) -> dict[str, Choices]:
         """By their names in `Plan`."""
 
-        def choices(inputs: int, outputs: int, matrices: int = 1) -> Choices:
+        def choices(inputs: int, outputs: int, matrices: int = 1, saved: int = 0) -> Choices:
             shape = self.experts, inputs, outputs
             return list_choices(
-                self.gpu, shape, matrices, self.coding, self.is_training, self.item_bytes
+                self.gpu, shape, matrices, self.coding, self.is_training, self.item_bytes, saved
             )
 
         inward, outward = (self.hidden, self.intermediate), (self.intermediate, self.hidden)
         matmuls = {"up": choices(*inward, self.up_matrices), "down": choices(*outward)}
         if self.is_training:
-            matmuls["activation_gradient"] = choices(*inward)
+            matmuls["activation_gradient"] = choices(*inward, saved=self.up_matrices)
             matmuls["input_gradient"] = choices(*outward)
             matmuls["weight_gradient"] = choices(*inward)
         return matmuls

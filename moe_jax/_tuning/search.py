@@ -46,8 +46,9 @@ def search(job: Job, tokens: int, measure: Measure) -> dict[Plan, float]:
     rows = tokens * job.top_k
     plan, forms = job.heuristic(rows), job.matmuls["up"].forms
     place = forms.index(plan.form)
-    # No expert has more rows than there are tokens, so a tile that holds them all is tall enough.
-    end = place + (1 if plan.form.tile_rows >= tokens else 2)
+    # A token gives an expert one row, unless a rank has fewer experts than it has choices.
+    most_rows = tokens * math.ceil(job.top_k / job.experts)
+    end = place + (1 if plan.form.tile_rows >= most_rows else 2)
     run([plan, *(job.heuristic(rows, form) for form in forms[max(0, place - 1) : end])])
     plan = min(timings, key=lambda each: timings[each].microseconds)
     plan = improve(plan, lambda choices, t: (choices.tactic(t.form, w) for w in choices.widths))

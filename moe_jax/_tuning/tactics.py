@@ -51,11 +51,15 @@ def list_choices(
     coding: Coding,
     is_training: bool,
     item_bytes: int,
+    saved: int = 0,
 ) -> Choices:
-    """Those of the back end that describes its GPU as `gpu`. `item_bytes` is the tokens'."""
+    """Those of the back end that describes its GPU as `gpu`.
+
+    `item_bytes` is the tokens', and `saved` counts the arrays that an activation gradient reads.
+    """
     if isinstance(gpu, moe_triton.Card):
         return moe_triton.Choices(shape, matrices, gpu, coding, is_training, item_bytes)
-    return pallas_kernels.Choices(shape, matrices, gpu, coding, is_training)
+    return pallas_kernels.Choices(shape, matrices, gpu, coding, is_training, saved)
 
 
 def choose_tactic(choices: Any, rows: int, form: Form | None = None) -> Tactic:

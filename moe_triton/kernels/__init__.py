@@ -3,6 +3,7 @@
 They trust their caller to check shapes and dtypes.
 """
 
+from moe_triton.kernels import compat  # noqa: F401  First, since it checks Triton's version.
 from moe_triton.kernels.activation_gradient import activation_gradient
 from moe_triton.kernels.combine import combine
 from moe_triton.kernels.matmul import matmul_and_save, tiled_matmul

@@ -3,7 +3,12 @@
 import sys
 from typing import Any
 
+import triton
 from triton.backends.nvidia import driver
+
+# An older one, which PyTorch may have installed, would fail later and less clearly.
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    raise ImportError(f"Triton {triton.__version__} is older than 3.6")
 
 # jax-triton imports this name, which came with Triton 3.7. Without it, jax-triton concludes that
 # Triton has no NVIDIA back end.

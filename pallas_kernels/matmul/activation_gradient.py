@@ -4,7 +4,6 @@ The first saves the activation's arguments. The second brings the output's gradi
 the down projection, and its epilogue takes it on through the activation.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -109,9 +108,6 @@ def activation_gradient(
     like_saved = shaped((rows, columns), dtype)
     of_scales = shaped((rows, pl.cdiv(columns, tactic.tile_columns)), jnp.float32)
     outputs = ActivationGradient((like_saved,) * len(operands.saved), like_saved, of_scales)
-    # Each stage must also hold a chunk of all the results, however narrow the tile is.
-    stage_bytes = (len(operands.saved) + 1) * tactic.tile_rows * CHUNK * dtype.itemsize
-    tactic = dataclasses.replace(tactic, stages=min(tactic.stages, gpu.smem_bytes // stage_bytes))
     result: ActivationGradient = launch_matmul(
         operands, tactic, gpu, finish, outputs, "moe_activation_gradient"
     )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from pallas_kernels.common import Gpu
-from pallas_kernels.matmul.tactic import CHUNK, MIN_STAGES, Form, Tactic
+from pallas_kernels.matmul.tactic import CHUNK, ITEM_BYTES, MIN_STAGES, Form, Tactic
 from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding
 
 # The decode form's tile heights. Taller ones leave too little shared memory for stages.
@@ -27,6 +27,7 @@ class Choices:
     gpu: Gpu
     coding: Coding = DENSE
     is_training: bool = False
+    saved: int = 0  # The arrays in `Operands.saved`.
 
     @property
     def forms(self) -> list[Form]:
@@ -91,4 +92,9 @@ class Choices:
         return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)
 
     def _filled(self, tactic: Tactic) -> Tactic:
-        return tactic.with_most_stages(self.matrices, self.gpu.smem_bytes, self.coding)
+        tactic = tactic.with_most_stages(self.matrices, self.gpu.smem_bytes, self.coding)
+        if not self.saved:
+            return tactic
+        # Each stage must also hold a chunk of all the results, however narrow the tile is.
+        most = self.gpu.smem_bytes // ((self.saved + 1) * tactic.tile_rows * CHUNK * ITEM_BYTES)
+        return dataclasses.replace(tactic, stages=min(tactic.stages, most))

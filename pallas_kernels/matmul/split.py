@@ -68,8 +68,9 @@ class Split:
             for j, values in enumerate(products):
                 at = self._places(turn, member, j, tile, shape)
                 ptx.put(self.partials_gmem, *at, values=values, layout=_LAYOUT)
-            ptx.fence_cluster()
 
+        # One thread arrives for all: for the sums just sent, or for those read at the last tile.
+        ptx.fence_cluster()
         plgpu.barrier_arrive(self.written.at[turn])
         plgpu.barrier_wait(self.written.at[turn])
 

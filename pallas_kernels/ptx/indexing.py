@@ -25,7 +25,12 @@ from pallas_kernels.ptx.builder import Value
 
 def _plain_take(ref_gmem: Ref, *indices: jax.Array, layout: Layout) -> jax.Array:
     del layout
-    return ref_gmem[...].at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    first, *others = indices
+    start, size = jnp.int32(0), ref_gmem.shape[0]
+    if jnp.ndim(first) == 0:  # Reading it all would look like a race with the other rows' writers.
+        start, size = jnp.clip(first, 0, size - 1), 1
+    places = ref_gmem[pl.ds(start, size)].at[first - start, *others]
+    return places.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 @builder.with_twin(_plain_take)

@@ -66,7 +66,7 @@ def test_a_dry_run_lists_the_problems_and_their_tactics(run):
     assert sweep.column("m") == [8, 8, 16, 16, 24, 24]
     assert fields.column("tactic")[0] == "128x64x64/s3/b800"
     assert fields.column("reason")[1:3] == [
-        "shared memory holds 8 stages of 128x64x64/s8/b800",
+        "128x64x64/s8/b800 can have at most 8 stages",
         "no tactic has tile_rows=24, swap=0",
     ]
 

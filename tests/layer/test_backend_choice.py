@@ -84,15 +84,26 @@ from flax import nnx
 from moe_jax._device import Device, assume_device
 from moe_triton import Card
 
-assert "triton" not in sys.modules
-sys.modules["jax_triton"] = None
 with assume_device(Device("A100", True, card=Card(108, 2**17, 2**25, 80))):
+    moe_jax.route(jnp.ones(4), 2)
+    assert "triton" not in sys.modules
+    exec(sys.argv[1])
     print(nnx.eval_shape(lambda: moe_jax.MoE(8, 8, 4, 2, rngs=nnx.Rngs(0))(jnp.ones((3, 8)))).shape)
 """
 
 
-def test_triton_is_imported_late_and_one_warning_says_how_to_get_it():
-    ((output, errors),) = outputs_of([launch("-c", WITHOUT_JAX_TRITON)])
+OLD_TRITON = "import triton; triton.__version__ = '3.2.0'; del triton.language.tuple"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param("sys.modules['jax_triton'] = None", id="absent"),
+        pytest.param(OLD_TRITON, id="old", marks=[needs_triton, pytest.mark.slow]),
+    ],
+)
+def test_triton_is_imported_late_and_one_warning_says_how_to_get_it(fault):
+    ((output, errors),) = outputs_of([launch("-c", WITHOUT_JAX_TRITON, fault)])
     assert output == "(3, 8)\n"
     assert errors.count("slower 'xla'") == errors.count("pip install 'moe-jax[cuda13]'") == 1
 

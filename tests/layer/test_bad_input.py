@@ -50,7 +50,7 @@ CASES = {
     "'relu' is ungated": lambda: apply(activation="relu"),
     "one of swiglu, geglu": lambda: apply(activation="swish"),
     "or a ClampedSwiGLU(...), but got <": lambda: apply(activation=jax.nn.relu),
-    "backend must be one of auto, hopper, xla, reference": lambda: apply(backend="cuda"),
+    "backend must be one of auto, hopper, triton, xla, reference": lambda: apply(backend="cuda"),
     "weight_input must be True or False": lambda: apply(weight_input="no"),
     "experts must be a moe_jax.Experts": lambda: moe_jax.apply_experts(1, 1, 1, {}),
     "tokens × top_k is 2,147,483,648": lambda: apply(x=(2**28, 8), ids=(2**28, 8)),

@@ -39,7 +39,8 @@ def test_compiles_cleanly_and_never_expands_the_weights(weight_format, tokens):
     report = compile_for_h100(layer, spec(tokens, 2880), *routes, experts)
 
     roundings = {"fp8": 2, "fp8_block": 1, "mxfp4_fp8": 1}.get(weight_format.name, 0)
-    assert_clean(report, "sort", "up", "down", "combine", *["quantize"] * roundings)
+    sorts = ["sort"] * (tokens > 1)
+    assert_clean(report, *sorts, "up", "down", "combine", *["quantize"] * roundings)
     assert " fusion(" not in report.hlo
     assert " copy(" not in report.hlo
     padded_rows = 4 * tokens + min(32, 4 * tokens) * (64 if tokens <= 350 else 160)

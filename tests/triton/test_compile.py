@@ -68,13 +68,23 @@ def test_a_training_step_is_pipelined_on_the_best_tensor_cores(card):
         assert "st.global.v4" in kernel.ptx, kernel
 
 
-@every_card
-@pytest.mark.parametrize(("tokens", "precision"), [(8192, "default"), (32, "highest")])
-@slow
-def test_float32(card, tokens, precision):
+def tf32_products(card, tokens, precision):
     with jax.default_matmul_precision(precision):
         matmuls = clean_matmuls(card, layer, *operands(tokens, jnp.float32))
-    assert all("tf32" in kernel.ptx for kernel in matmuls)
+    return [len(re.findall(r"mma\S*tf32", kernel.ptx)) for kernel in matmuls]
+
+
+@every_card
+@slow
+def test_float32(card):
+    assert all(tf32_products(card, 8192, "default"))
+    assert all(tf32_products(card, 32, "highest"))
+
+
+@slow
+def test_the_highest_precision_takes_three_tf32_products():
+    rounded, exact = (tf32_products("A100", 32, each) for each in ("default", "highest"))
+    assert exact == [3 * count for count in rounded]
 
 
 @every_card
@@ -124,8 +134,8 @@ def with_plan(plan):
 @slow
 def test_the_check_sees_spills():
     too_wide = Tactic(tile_rows=128, tile_columns=128, depth=16, warps=4, stages=2)
-    with pytest.raises(AssertionError, match="moe_up"):
-        clean_matmuls("A100", with_plan(Plan(too_wide, too_wide)), *operands(512))
+    kernels = compile_kernels("A100", with_plan(Plan(too_wide, too_wide)), *operands(512))
+    assert "moe_up" in {kernel.name for kernel in kernels if kernel.spill_bytes}
 
 
 @slow

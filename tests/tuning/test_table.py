@@ -198,3 +198,23 @@ print("plan", plan_for(JOB, 256))
         plans = [line for line in printed.splitlines() if line.startswith("plan")]
         assert plans == [f"plan {JOB.heuristic(256)}", f"plan {plan_with(1)}"]
         assert "use_table() in every process" in logged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [("off", ""), ("", "off")])
+def test_the_first_host_says_whether_tables_are_off(settings):
+    merge(lookup.SHIPPED, entry(32, 1))
+    script = f"""{PREAMBLE}
+import jax
+from moe_jax._tuning import lookup
+jax.distributed.initialize({free_address()!r}, 2, int(sys.argv[2]))
+lookup.SHIPPED = path
+lookup.use_table()
+print("plan", lookup.plan_for(JOB, 256))
+"""
+    processes = [
+        launch("-c", script, lookup.SHIPPED, index, MOE_JAX_TUNING=setting)
+        for index, setting in enumerate(settings)
+    ]
+    for printed, _ in outputs_of(processes):
+        assert f"plan {JOB.heuristic(256) if settings[0] else plan_with(1)}\n" in printed

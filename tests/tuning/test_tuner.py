@@ -69,6 +69,14 @@ def test_the_search_finds_the_best_of_each_matmul_in_a_few_rounds(is_training):
     assert sum(map(bool, rounds)) <= 4
 
 
+@pytest.mark.parametrize(("experts", "tries_taller"), [(1, True), (2, False)])
+def test_the_search_tries_a_taller_tile_only_if_an_expert_could_fill_it(experts, tries_taller):
+    job = dataclasses.replace(JOB, experts=experts, top_k=2)
+    times = search(job, 24, lambda plans: [Timing(1, {})] * len(plans))
+    first, *others = (plan.form.tile_rows for plan in times)
+    assert (max(others) > first) == tries_taller
+
+
 def test_only_a_right_plan_can_win_and_finished_buckets_are_not_redone(pretend, caplog):
     def factor_of(plan):
         if plan.form.tile_rows == 32:
@@ -81,7 +89,7 @@ def test_only_a_right_plan_can_win_and_finished_buckets_are_not_redone(pretend, 
     plan = plan_for(hopper.job_of(experts, 1, jnp.bfloat16, False), 17)
     assert outcome.tactics == str(plan) == "up 16x64x64T/s6/b6400, down 16x64x64T/s11/b12800"
     assert (outcome.microseconds, outcome.heuristic_microseconds) == (13, 30)
-    assert (outcome.tried, outcome.rejected) == (5, 2)
+    assert (outcome.tried, outcome.rejected) == (4, 2)
     assert "no room" in caplog.text
     assert "its error is nan" in caplog.text
 
@@ -117,9 +125,9 @@ def test_the_smallest_counts_share_their_programs_but_not_their_work(pretend, mo
 
     pretend(None, lambda plan: traced.append(plan) or 1)
     monkeypatch.setattr(bucket.Bucket, "_time", time_of)
-    outcomes = tuning.tune(random_experts(2), 1, tokens=[1, 7, 16])
+    outcomes = tuning.tune(random_experts(2), 1, tokens=[2, 7, 16])
     assert len(traced) == outcomes[0].tried > 1
-    assert live_rows == {1, 7, 16}
+    assert live_rows == {2, 7, 16}
 
 
 def test_the_command(pretend, tmp_path, capsys):
