@@ -9,7 +9,6 @@ Exits with status 1 if a result is wrong, moe-jax fails to run, or nothing ran.
 """
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from benchmarks import (
     devices,
     method,
     output,
-    pytorch,
+    runner,
     shapes,
     sweep,
     workload_file,
@@ -31,18 +30,14 @@ from benchmarks import (
 from benchmarks.command import Flags, UsageError
 from benchmarks.entry import PARTS, Entry
 from benchmarks.routings import BUILT_IN, Routing
-from benchmarks.runner import Runner
 from benchmarks.tactics import parse_picks
 from benchmarks.workload import Workload
-from moe_jax._backends import BACKEND_NAMES
 from moe_jax._parallel.dispatch import STRATEGIES
 from moe_jax._tuning.plan import Plan
 
-_TOKEN_COUNTS = 1, 32, 512, 8192
 # On a CPU, `lax.ragged_dot` runs every row through every expert. This bounds one such call.
 _CPU_FLOPS = 2e10
 _MATMULS = [field.name for field in dataclasses.fields(Plan)]
-_FIGURES = "µs", "scaled µs", "tokens/s", "TFLOP/s", "GB/s", "of limit", "peak MB", "error"
 
 
 def _define_entry_flags(values: Flags) -> None:
@@ -68,10 +63,7 @@ def _define_run_flags(values: Flags) -> None:
     flags.DEFINE_string("input_file", None, "A TensorRT-LLM workload file, in JSON.", **own)
     text = "TensorRT-LLM's older numbers have Swiglu at 3, and its newer ones at 5."
     flags.DEFINE_enum("act_fn_numbering", "old", workload_file.NUMBERINGS, text, **own)
-    flags.DEFINE_enum("backend", "auto", BACKEND_NAMES, "moe-jax's back end.", **own)
-    text = f"Of {', '.join(baselines.NAMES)}; empty for none. Default: ragged_dot, tokamax."
-    flags.DEFINE_string("baselines", None, text, **own)
-    flags.DEFINE_string("torch_python", None, "A Python with PyTorch. Default: this one.", **own)
+    runner.define_flags(values, default_baselines="ragged_dot, tokamax")
 
 
 def _routings(options: Flags) -> list[Routing]:
@@ -90,8 +82,8 @@ def _routings(options: Flags) -> list[Routing]:
 
 def _default_tokens(workload: Workload) -> Sequence[int]:
     if jax.default_backend() == "gpu":
-        return _TOKEN_COUNTS
-    quick = [n for n in _TOKEN_COUNTS if workload.flops(n) * workload.experts <= _CPU_FLOPS]
+        return shapes.TOKEN_COUNTS
+    quick = [n for n in shapes.TOKEN_COUNTS if workload.flops(n) * workload.experts <= _CPU_FLOPS]
     return [n for n in quick if n <= 512] or [1]
 
 
@@ -105,7 +97,7 @@ def _entries_from_flags(options: Flags) -> list[Entry]:
         "rank": [None] if options.rank is None else sweep.integers("rank", options.rank, least=0),
     }
     points = shapes.points(options, axes)
-    sweep.require_size(len(points) * len(tokens or _TOKEN_COUNTS))
+    sweep.require_size(len(points) * len(tokens or shapes.TOKEN_COUNTS))
     devices.start(options, max(p["ep"] * p["tp"] if p["rank"] is None else 1 for p in points))
     settings = {"has_bias": options.bias, "has_final_scale": options.final_scale}
     settings |= {"is_training": options.train, "seed": options.seed}
@@ -131,28 +123,16 @@ def _entries_from_file(options: Flags) -> list[Entry]:
 def main(argv: Sequence[str]) -> int:
     shared = method.define_flags, output.define_flags, devices.define_flags
     options, _ = command.parse(argv, __doc__, _define_entry_flags, _define_run_flags, *shared)
-    names = baselines.default_names()
-    if options.baselines is not None:
-        names = options.baselines and sweep.names("baselines", options.baselines, baselines.NAMES)
-    if pytorch.MODULES.keys() & names:  # JAX would keep most of the memory from them.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    sweeper = runner.Runner.of(options, baselines.default_names())
     entries = (_entries_from_flags if options.input_file is None else _entries_from_file)(options)
-    runner = Runner(
-        options.backend,
-        list(names),
-        method.Method.of(options),
-        options.dry_run,
-        options.torch_python,
-    )
-    runner.check(entries)
-    steps = sum(len(entry.tokens) for entry in entries)
-    table = output.Output("layer", options, steps, ["tokens"], _FIGURES)
+    sweeper.check(entries)
+    table = runner.start_table(options, entries)
     if jax.default_backend() != "gpu":
         devices.say(
             "note:     no GPU found, so the default sizes are small and times are the host's"
         )
     for entry in entries:
-        runner.run(entry, table)
+        sweeper.run(entry, table)
     return table.exit_status(options.dry_run)
 
 

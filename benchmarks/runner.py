@@ -3,22 +3,41 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from absl import flags
 
 import moe_jax
-from benchmarks import sweep, tactics
+from benchmarks import baselines, pytorch, sweep, tactics
 from benchmarks.case import Case
-from benchmarks.command import UsageError
+from benchmarks.command import Flags, UsageError
 from benchmarks.entry import Entry
 from benchmarks.limits import find_limits, require_memory
 from benchmarks.method import Method
 from benchmarks.output import Output
 from benchmarks.result import NotSupportedError, Result
-from moe_jax._backends import TILED_BACKENDS, choose_backend
+from moe_jax._backends import BACKEND_NAMES, TILED_BACKENDS, choose_backend
 from moe_jax._functions import experts_problem
 from moe_jax._tuning.plan import Plan
 
 type Measure = Callable[[Case, Result], Result]
+
+_FIGURES = "µs", "scaled µs", "tokens/s", "TFLOP/s", "GB/s", "of limit", "peak MB", "error"
+
+
+def define_flags(values: Flags, default_baselines: str) -> None:
+    own: Any = {"flag_values": values}
+    flags.DEFINE_enum("backend", "auto", BACKEND_NAMES, "moe-jax's back end.", **own)
+    text = f"Of {', '.join(baselines.NAMES)}; empty for none. Default: {default_baselines}."
+    flags.DEFINE_string("baselines", None, text, **own)
+    flags.DEFINE_string("torch_python", None, "A Python with PyTorch. Default: this one.", **own)
+
+
+def start_table(options: Flags, entries: Sequence[Entry]) -> Output:
+    steps = sum(len(entry.tokens) for entry in entries)
+    return Output("layer", options, steps, ["tokens"], _FIGURES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +47,17 @@ class Runner:
     method: Method
     is_dry_run: bool = False
     torch_python: str | None = None
+
+    @classmethod
+    def of(cls, options: Flags, default_baselines: Sequence[str]) -> "Runner":
+        """Call it before JAX starts."""
+        names = default_baselines
+        if (text := options.baselines) is not None:
+            names = sweep.names("baselines", text, baselines.NAMES) if text else []
+        if pytorch.MODULES.keys() & names:  # JAX would keep most of the memory from them.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        method = Method.of(options)
+        return cls(options.backend, names, method, options.dry_run, options.torch_python)
 
     def check(self, entries: Sequence[Entry]) -> None:
         """Refuses a sweep in which no problem is sound, or which its tactics make too large."""

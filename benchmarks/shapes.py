@@ -22,6 +22,7 @@ PRESETS: dict[str, tuple[int, int, int, int, str]] = {
     "gpt-oss-120b": (128, 4, 2880, 2880, "clamped_swiglu"),
     "granite-1b": (32, 8, 1024, 512, "swiglu"),
 }
+TOKEN_COUNTS = 1, 32, 512, 8192
 _CPU_DEFAULT = 64, 8, 256, 128, "swiglu"
 
 

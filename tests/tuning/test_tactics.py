@@ -17,6 +17,7 @@ from tests.support.targets import CARD, TRITON_CARD, assume_h100, on
 
 SWIGLU = ACTIVATIONS["swiglu"]
 KINDS = {"bf16": None, "train": None} | {name_of(each): each for each in FORMATS}
+PARTS = 5  # A kind's tactics take minutes to compile, so workers share them out.
 
 
 def in_format(experts, kind):
@@ -71,10 +72,11 @@ def test_the_heuristics_plan_is_always_listed(kind):
 
 
 @on(CARD)
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_listed_tactic(backend, kind):
+def test_every_listed_tactic(backend, kind, part):
     experts = in_format(random_experts(4, 1088, 832, bias=True), kind)
-    check(covering_plans(job_for(experts, kind)), experts, kind, tokens=2400)
+    check(list(covering_plans(job_for(experts, kind)))[part::PARTS], experts, kind, tokens=2400)
 
 
 @on(TRITON_CARD)

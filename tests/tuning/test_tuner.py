@@ -69,10 +69,10 @@ def test_the_search_finds_the_best_of_each_matmul_in_a_few_rounds(is_training):
     assert sum(map(bool, rounds)) <= 4
 
 
-@pytest.mark.parametrize(("experts", "tries_taller"), [(1, True), (2, False)])
+@pytest.mark.parametrize(("experts", "tries_taller"), [(5, True), (6, False)])
 def test_the_search_tries_a_taller_tile_only_if_an_expert_could_fill_it(experts, tries_taller):
-    job = dataclasses.replace(JOB, experts=experts, top_k=2)
-    times = search(job, 24, lambda plans: [Timing(1, {})] * len(plans))
+    job = dataclasses.replace(JOB, experts=experts, top_k=6)
+    times = search(job, 40, lambda plans: [Timing(1, {})] * len(plans))
     first, *others = (plan.form.tile_rows for plan in times)
     assert (max(others) > first) == tries_taller
 
@@ -193,11 +193,11 @@ def test_with_the_real_kernels(backend, monkeypatch):
         monkeypatch.setattr(trial, "CALLS", 1)
         monkeypatch.setattr(timer, "HOST_RUNS", 1)
     experts = moe_jax.quantize(random_experts(2), "int8")
-    (outcome,) = tuning.tune(experts, 2, tokens=[4], backend=backend)
+    (outcome,) = tuning.tune(experts, 1, tokens=[40], backend=backend)
     assert outcome.tried > 3
     assert outcome.rejected == 0
     assert outcome.microseconds <= outcome.heuristic_microseconds
-    assert_matches_reference(backend, normal(0, (4, 64)), *random_routes(4, 2, 2), experts)
+    assert_matches_reference(backend, normal(0, (40, 64)), *random_routes(40, 2, 1), experts)
 
 
 def test_a_kernel_is_charged_from_the_end_of_the_one_before():

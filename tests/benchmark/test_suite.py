@@ -1,0 +1,29 @@
+import pytest
+
+from benchmarks import shapes, suite
+from tests.support.targets import assume_h100
+
+
+def test_lists_each_layer_with_the_peers_that_take_its_weights(command):
+    with assume_h100():
+        result = command(suite, "--dry_run")
+    assert result.status == 0
+    assert result.column("backend") == ["hopper"] * 27
+    assert set(result.column("activation")) == {"swiglu"}
+    assert result.column("dtype", "pytorch") == result.column("dtype", "tokamax")
+    assert result.column("dtype", "pytorch") == ["bfloat16"] * 15
+    assert result.column("dtype", "humming") == ["fp8_block"] * 8 + ["mxfp4"] * 4
+
+
+def test_refuses_to_run_with_no_gpu(monkeypatch):
+    monkeypatch.setattr(suite, "_has_gpu", lambda: False)
+    with pytest.raises(ValueError, match="no GPU"):
+        suite.main([])
+
+
+def test_runs_a_chosen_layer(command, monkeypatch):
+    monkeypatch.setitem(shapes.PRESETS, "olmoe", (4, 2, 64, 64, "swiglu"))
+    monkeypatch.setattr(suite, "_has_gpu", lambda: True)
+    result = command(suite, "--layers=olmoe-train", "--tokens=3", "--baselines=dense,humming")
+    rows = [(row["implementation"], row["pass"], row["disposition"]) for row in result.rows]
+    assert rows == [(name, "train", "passed") for name in ("moe_jax", "router alone", "dense")]

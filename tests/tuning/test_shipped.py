@@ -1,0 +1,33 @@
+"""The table in the wheel must keep up with the kernels' tactics."""
+
+import pytest
+
+from benchmarks.suite import LAYERS
+from moe_jax._backends import hopper
+from moe_jax._tuning.lookup import BUCKETS, SHIPPED
+from moe_jax._tuning.table import Table
+from tests.support.targets import assume_h100
+
+
+def job_of(layer):
+    workload = layer.entry(None, seed=0).workload
+    with assume_h100():
+        return hopper.job_of(
+            workload.abstract_experts, workload.top_k, workload.dtype, workload.is_training
+        )
+
+
+@pytest.fixture(scope="module")
+def counts():
+    """For each standard layer, the buckets that have an entry whose tactics are still listed."""
+    table, jobs = Table.read(SHIPPED), {name: job_of(layer) for name, layer in LAYERS.items()}
+    return {name: {n for n in BUCKETS if table.has(job, n)} for name, job in jobs.items()}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_covers_each_standard_layer(counts, name):
+    assert counts[name] >= ({2048, 4096, 8192} if LAYERS[name].is_training else set(BUCKETS))
+
+
+def test_has_no_entry_that_cannot_be_used(counts):
+    assert sum(map(len, counts.values())) == len(Table.read(SHIPPED).entries)
