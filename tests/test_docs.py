@@ -1,9 +1,10 @@
-"""The examples in the manual run."""
+"""The examples in the manual run. Those that need a checkpoint or a tuner are tested with these."""
 
 import re
-from pathlib import Path
 
 import pytest
+
+from tests.support.docs import ROOT, run_examples
 
 
 @pytest.mark.parametrize(
@@ -11,7 +12,20 @@ import pytest
     ["README.md", "docs/layer.md", "docs/quantization.md", "docs/training.md", "docs/parallel.md"],
 )
 def test_examples_run(page):
-    text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
-    namespace = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), namespace)
-    assert namespace["y"].shape[-1] == namespace["x"].shape[-1]
+    names = run_examples(page)
+    assert names["y"].shape[-1] == names["x"].shape[-1]
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target)

@@ -7,7 +7,20 @@ from xml.etree import ElementTree
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import command, dispatch, files, gemm, info, layer, limits, output, report, tune
+from benchmarks import (
+    command,
+    dispatch,
+    files,
+    gemm,
+    info,
+    layer,
+    limits,
+    output,
+    report,
+    runner,
+    suite,
+    tune,
+)
 from benchmarks.result import Result
 from tests.benchmark.conftest import H100
 
@@ -26,7 +39,7 @@ gb_per_s,limit_tflops_per_s,limit_gb_per_s,peak_bytes,error,kernels,device,versi
 
 def start(*flags):
     options, _ = command.parse(flags, None, output.define_flags)
-    table = output.Output("layer", options, 2, ["tokens"], layer._FIGURES)
+    table = output.Output("layer", options, 2, ["tokens"], runner._FIGURES)
     table.heading(limits=H100)
     table.advance()
     return table
@@ -120,7 +133,7 @@ def test_a_bad_result_file_names_its_cause(tmp_path, data, message):
         report.main([str(tmp_path / "rows.csv")])
 
 
-@pytest.mark.parametrize("module", [layer, gemm, dispatch, tune, report, info])
+@pytest.mark.parametrize("module", [layer, suite, gemm, dispatch, tune, report, info])
 def test_every_command_has_help_and_gives_one_line_for_a_bad_flag(module, monkeypatch, capsys):
     for flag in "--help", "--no_such_flag":
         monkeypatch.setattr(sys, "argv", ["command", flag])

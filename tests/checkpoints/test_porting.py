@@ -1,22 +1,19 @@
 """The guide to swapping the layer in is right."""
 
-import re
-
 import numpy as np
 import pytest
 from flax import nnx
 
 import moe_jax
+from tests.support.docs import run_examples
 
-from .tiny import QUANTIZED, TINY, relative_error
+from .tiny import QUANTIZED, relative_error
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_examples_run():
-    text = (TINY.parents[2] / "docs/porting.md").read_text(encoding="utf-8")
-    namespace = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), namespace)
+    namespace = run_examples("docs/porting.md")
     x, block = namespace["x"], namespace["block"]
     assert relative_error(x + block.moe(x), namespace["y"]) < 1e-6
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from moe_jax._checkpoints import load_layer
+from tests.support.docs import run_examples
 from tests.support.processes import torch_python
 
 from .tiny import relative_error
@@ -41,6 +42,12 @@ def test_the_example_gives_the_same_greedy_tokens(recorded, example):
     answer = list(example.Granite(folder, jnp.float32).generate(conversation, 64))
     print(f"{len(answer)} tokens: {tokenizer.decode(answer)}")
     assert answer == recorded["answer"].tolist()
+
+
+def test_the_manuals_example_runs():
+    y = np.float32(run_examples("docs/checkpoints.md")["y"])
+    assert y.shape == (16, 1024)
+    assert 0 < np.linalg.norm(y) < np.inf
 
 
 def test_every_block_matches_transformers(recorded):

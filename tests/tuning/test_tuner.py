@@ -8,6 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import moe_jax
 from benchmarks import tune as tune_command
@@ -20,6 +21,7 @@ from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.search import search
 from moe_jax._tuning.table import Table
 from tests.support.data import assert_matches_reference, normal, random_experts, random_routes
+from tests.support.docs import run_examples
 from tests.support.targets import CARD, TRITON, assume_h100, on
 from tests.tuning.jobs import JOB
 
@@ -157,6 +159,14 @@ def test_the_command(pretend, tmp_path, capsys):
 def test_the_command_refuses_bad_flags_before_it_starts(flags):
     with assume_h100(), pytest.raises(ValueError, match=r"--budget|--dtype=bf16"):
         tune_command.main(["--experts=8", "--hidden=64", "--intermediate=64", *flags])
+
+
+@pytest.mark.slow
+def test_the_manuals_example_fills_every_bucket(pretend, path):
+    pretend(lambda plan: 1)
+    layer = moe_jax.MoE(64, 64, 8, 8, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    run_examples("docs/tuning.md", moe_jax=moe_jax, layer=layer)
+    assert len(Table.read(path).entries) == 25
 
 
 def test_rotating_buffers_and_a_failed_timing(pretend, monkeypatch):
