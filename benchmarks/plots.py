@@ -1,6 +1,7 @@
-"""A series' times, roofline and ratios, side by side. Needs matplotlib."""
+"""The report's plots. Needs matplotlib."""
 
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from benchmarks.series import OURS, Series
 
 
 def draw(series: Series, path: Path) -> None:
+    """Its times, roofline and ratios, side by side."""
     panels = [_times]
     if series.figures(OURS, "limit_gb_per_s"):
         panels.append(_roofline)
@@ -27,6 +29,36 @@ def draw(series: Series, path: Path) -> None:
             _label_plainly(axis)
         axes.grid(alpha=0.3)
         axes.legend(fontsize=8)
+    _save(figure, path)
+
+
+def draw_overview(found: Sequence[Series], path: Path) -> None:
+    """A bar for each point that a peer ran too. Those that pass 1 are moe-jax's wins."""
+    # A series' number is that of its own plot, which has the whole title.
+    names = [
+        f"{index}. {_short_name(series, found)}: {series.axis} {size}"
+        for index, series in enumerate(found, start=1)
+        for size in series.leads
+    ]
+    leads = [lead for series in found for lead in series.leads.values()]
+    figure = Figure(figsize=(9, 0.9 + 0.24 * len(leads)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(range(len(leads)), leads), fmt="%.2f", padding=3, fontsize=8)
+    axes.set_yticks(range(len(leads)), names, fontsize=8, parse_math=False)
+    axes.axvline(1, color="k", linestyle="--", linewidth=1)
+    axes.margins(x=0.08)
+    axes.set(xlabel=f"fastest baseline's time ÷ {OURS}'s", ylim=(len(leads) - 0.4, -0.6))
+    _save(figure, path)
+
+
+def _short_name(series: Series, found: Sequence[Series]) -> str:
+    """The words that set it apart from the others, or with none, the sizes."""
+    own = [each for each in series.settings if any(each not in s.settings for s in found)]
+    words = [value for each in own if not (value := each.partition(" ")[2]).isdecimal()]
+    return textwrap.shorten(", ".join(words or own), 50, placeholder=" …")
+
+
+def _save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.hashsalt": ""}):  # So that equal results give equal files.
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 

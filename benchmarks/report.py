@@ -18,6 +18,8 @@ from benchmarks import command, files
 from benchmarks.command import Flags, UsageError
 from benchmarks.series import OURS, Series, group
 
+_MAX_BARS = 100  # More would be no overview.
+
 
 def _define_flags(values: Flags) -> None:
     own: Any = {"flag_values": values}
@@ -70,11 +72,14 @@ def _write(folder: Path, found: Sequence[Series], options: Flags) -> None:
     if (folder / "report.md").exists() and not options.overwrite:
         raise UsageError(f"{folder} has a report.md. Name another folder, or add --overwrite.")
     folder.mkdir(parents=True, exist_ok=True)
-    draw, sections = importlib.import_module("benchmarks.plots").draw, []
+    plots, sections = importlib.import_module("benchmarks.plots"), []
+    if 1 < sum(len(series.leads) for series in found) <= _MAX_BARS:
+        plots.draw_overview(found, folder / f"overview.{options.format}")
+        sections.append(f"![Each point beside its fastest baseline](overview.{options.format})\n")
     for index, series in enumerate(found, start=1):
         plot = f"report-{index}.{options.format}" if any(map(series.figures, series.rows)) else None
         if plot:
-            draw(series, folder / plot)
+            plots.draw(series, folder / plot)
         sections.append(_section(series, plot))
     (folder / "report.md").write_text("\n".join(sections), encoding="utf-8")
 

@@ -21,12 +21,17 @@ _USUAL = {
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    title: str
+    place: str  # The command and the device.
+    settings: tuple[str, ...]
     axis: str  # The name of the size.
     # By implementation, then size.
     rows: dict[str, dict[int, Record]] = dataclasses.field(default_factory=dict)
     # Each implementation's first. Rows from any other have it added to their name.
     backends: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return f"{self.place}: {', '.join(self.settings)}"
 
     @property
     def sizes(self) -> list[int]:
@@ -50,6 +55,13 @@ class Series:
         }
         return {peer: by_size for peer, by_size in ratios.items() if by_size}
 
+    @property
+    def leads(self) -> dict[int, float]:
+        """By size, the fastest peer's time over moe-jax's. Our other back ends are no peers."""
+        peers = [by_size for name, by_size in self.ratios.items() if not name.startswith(OURS)]
+        ratios = {size: [each[size] for each in peers if size in each] for size in self.sizes}
+        return {size: min(found) for size, found in ratios.items() if found}
+
 
 def group(records: Iterable[Record]) -> list[Series]:
     """Of several rows for one point, as in a sweep of tactics, the fastest that passed stands."""
@@ -64,7 +76,7 @@ def group(records: Iterable[Record]) -> list[Series]:
             if name not in (*files.COLUMNS, axis) and value not in ("", _USUAL.get(name))
         ]
         place = f"{record['command']} on {record['device']}"
-        fresh = Series(f"{place}: {', '.join(settings)}", axis)
+        fresh = Series(place, tuple(settings), axis)
         series = found.setdefault(frozenset([place, *settings]), fresh)
         name, backend = record["implementation"], record["backend"]
         if backend and series.backends.setdefault(name, backend) != backend:

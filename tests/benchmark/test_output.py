@@ -18,6 +18,7 @@ from benchmarks import (
     output,
     report,
     runner,
+    series,
     suite,
     tune,
 )
@@ -91,6 +92,19 @@ def test_the_report(tmp_path, capsys):
     assert "(report-1.svg)" in (tmp_path / "report.md").read_text(encoding="utf-8")
     parts = {each.get("id") for each in ElementTree.parse(tmp_path / "report-1.svg").iter()}
     assert {"axes_1", "axes_2", "axes_3"} <= parts
+
+
+def test_the_overview_compares_each_point_with_its_fastest_baseline(tmp_path):
+    faster = STORED.replace("tokamax,,,passed,,300", "pytorch,,,passed,,250")
+    texts = STORED, faster, STORED.replace("hopper", "xla"), STORED.replace("a|b", "$b^$")
+    paths = [tmp_path / f"{index}.csv" for index in range(len(texts))]
+    for path, text in zip(paths, texts, strict=True):
+        path.write_bytes(text.encode())
+    found = series.group(row for path in paths for row in files.read(path))
+    assert [each.leads for each in found] == [{32: 1.25}, {32: 1.5}]
+    report.main([*map(str, paths), f"--folder={tmp_path}", "--format=svg"])
+    assert "(overview.svg)" in (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert "<!-- 1.25 -->" in (tmp_path / "overview.svg").read_text(encoding="utf-8")
 
 
 def test_the_report_keeps_back_ends_apart_and_shows_unverified_times(tmp_path, capsys):

@@ -77,6 +77,18 @@ def test_the_layer_is_five_kernels_with_no_copy_of_its_weights(name):
     assert " conditional(" not in report.hlo
 
 
+def test_identical_layers_share_their_compiled_kernels():
+    def model(layers, x):
+        return functools.reduce(lambda x, layer: x + layer(x), layers, x)
+
+    layer = nnx.eval_shape(
+        lambda: moe_jax.MoE(128, 64, 8, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    )
+    report = compile_for_h100(model, [layer] * 4, spec(32, 128))
+    assert report.hlo.count('custom_call_target="mosaic_gpu') == 4 * 5
+    assert_clean(report, "gating", "sort", "up", "down", "combine")
+
+
 @pytest.mark.parametrize("rows", [10, 500, 10_000])
 def test_grouped_matmul(rows):
     operands = spec(rows, 1024), spec(8, 1024, 2880), spec(8, dtype=jnp.int32)
