@@ -1,10 +1,16 @@
 """`lax.ragged_all_to_all`, with a stand-in for the CPU, where XLA lacks it."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import vary_like
+
+# Among up to eight GPUs of a host, XLA copies each slice with one small block, at about 5 GB/s.
+# So a peer's rows go in many slices, for about a block on each SM.
+_HOST_RANKS, _BLOCKS = 8, 128
 
 
 def ragged_all_to_all(
@@ -20,18 +26,28 @@ def ragged_all_to_all(
 
     `arriving[r]` is the size that rank r has for this one.
     """
+    slices = _BLOCKS // len(sizes) if len(sizes) <= _HOST_RANKS else 1
+    offsets, sizes = _cut(sizes, slices)
+    starts, targets = (each.repeat(slices) + offsets for each in (starts, targets))
 
     def native(*arrays: jax.Array) -> jax.Array:
         return vary_like(lax.ragged_all_to_all(*arrays, axis_name=axes), arrays)
 
     def emulated(*arrays: jax.Array) -> jax.Array:
         rows, into, starts, sizes, targets, arriving = arrays
-        offsets = jnp.arange(min(len(rows), len(into)))
+        offsets = jnp.arange(math.ceil(min(len(rows), len(into)) / slices))
         is_sent = (offsets < sizes[:, None])[..., None]
         pieces = jnp.where(is_sent, rows[starts[:, None] + offsets], 0)
         pieces, targets = (lax.all_to_all(a, axes, 0, 0, tiled=True) for a in (pieces, targets))
         places = jnp.where(offsets < arriving[:, None], targets[:, None] + offsets, len(into))
         return into.at[places].set(pieces, mode="drop")
 
-    operands = rows, into, starts, sizes, targets, arriving
+    operands = rows, into, starts, sizes, targets, _cut(arriving, slices)[1]
     return lax.platform_dependent(*vary_like(operands, operands), cpu=emulated, default=native)
+
+
+def _cut(sizes: jax.Array, slices: int) -> tuple[jax.Array, jax.Array]:
+    """Cuts each run of rows into slices. Gives their offsets in their runs, and their sizes."""
+    lengths = -(-sizes[:, None] // slices)
+    edges = jnp.minimum(lengths * jnp.arange(slices + 1, dtype=sizes.dtype), sizes[:, None])
+    return edges[:, :-1].ravel(), jnp.diff(edges).ravel()
