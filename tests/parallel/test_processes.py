@@ -36,14 +36,3 @@ def test_the_dispatch_benchmark_in_two_processes(tmp_path):
 def test_training_in_two_processes():
     output = in_two_processes("layer", "--ep=2", "--tp=2", "--train", "--dispatch=ragged")
     assert "passed" in output
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flag", "message"),
-    [("--ep=3", "multiple of the 3 ranks"), ("--dispatch=x", "takes all_to_all")],
-)
-def test_bad_flags_give_one_line(flag, message):
-    process = launch("dispatch", flag)
-    assert message in process.communicate()[1].splitlines()[-1]
-    assert process.returncode == 1

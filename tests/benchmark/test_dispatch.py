@@ -1,0 +1,42 @@
+import functools
+
+import pytest
+
+from benchmarks import dispatch
+from moe_jax._parallel.dispatch import ring
+
+
+@pytest.fixture
+def run(command):
+    flags = "--ep=2", "--hidden=8", "--tokens=4", "--routing=static", "--dispatch=ring"
+    return functools.partial(command, dispatch, *flags)
+
+
+def test_a_sweep_goes_on_past_rows_that_cannot_run(run):
+    result = run("--experts=3,4", "--tokens=100000000,2:4:2", "--hidden=64000")
+    assert result.status == 1
+    assert result.column("tokens", "ring") == [100_000_000, 2, 4] * 2
+    dispositions = result.column("disposition", "ring")
+    assert dispositions == ["invalid_problem"] * 3 + ["failed", "passed", "passed"]
+    *_, for_two, for_four = result.column("bytes", "ring")
+    assert for_four == 2 * for_two
+
+
+def test_rows_that_go_astray_are_incorrect(run, monkeypatch):
+    monkeypatch.setattr(ring, "run", lambda exchange, *operands: exchange.work(*operands, 1.0))
+    result = run()
+    assert (result.status, result.row("ring")["disposition"]) == (1, "incorrect")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--experts=3,5", "multiple of the 2 ranks"),
+        ("--top_k=17", "between 1 and 16"),
+        ("--dispatch=x", "takes all_to_all"),
+        ("--tokens=1:100000", "the limit is 10,000"),
+    ],
+)
+def test_bad_flags_name_their_cause(run, flag, message):
+    with pytest.raises(ValueError, match=message):
+        run(flag)
