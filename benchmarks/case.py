@@ -21,7 +21,7 @@ from moe_jax._activations import resolve_activation
 from moe_jax._backends import TILED_BACKENDS
 from moe_jax._functions import Pipeline
 from moe_jax._measure import trial
-from moe_jax._measure.rotation import Reads
+from moe_jax._measure.rotation import Reads, bytes_in, calls_that_fit
 from moe_jax._measure.timer import Timing
 from moe_jax._parallel.dispatch.exchange import Routed
 from moe_jax._tuning.plan import Plan
@@ -105,12 +105,15 @@ class Case:
 
     @functools.cached_property
     def _routes(self) -> list[Route]:
-        x = self._x
+        x, workload = self._x, self._workload
         if self.entry.has_router:
-            return list(
-                map(functools.partial(jax.jit(self._route), x), *zip(*self._routers, strict=True))
-            )
-        return self._workload.make_routes(self.tokens)
+            route = jax.jit(self._route)
+            return [route(x, *router) for router in self._routers]
+        routes = workload.make_routes(self.tokens)
+        # On a mesh, every process must run the same program, whatever memory it has free.
+        if workload.is_training and not (workload.weight_format or self.entry.is_on_mesh):
+            return routes[: calls_that_fit(len(routes), bytes_in(self.make_experts()))]
+        return routes
 
     @functools.cached_property
     def _expected(self) -> Any:

@@ -38,6 +38,11 @@ def copies_for(reads: Reads, operands: Any) -> int:
     return min(math.ceil(wanted / reads.by_each_call), affordable, MAX_COPIES)
 
 
+def calls_that_fit(calls: int, gradient_bytes: int) -> int:
+    """A program keeps every call's gradients. They may have half of the free memory."""
+    return max(1, min(calls, free_bytes() // 2 // gradient_bytes))
+
+
 def rotate(
     copies: int, x: Any, calls: Sequence[tuple[Any, ...]], *shared: Any
 ) -> tuple[list[Any], Sequence[tuple[Any, ...]], *tuple[Any, ...]]:

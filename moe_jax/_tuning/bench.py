@@ -71,9 +71,9 @@ class Bench:
 
     @functools.cached_property
     def _calls(self) -> int:
-        """Every call of a program keeps its gradients, which are as large as the experts."""
-        affordable = rotation.free_bytes() // 4 // rotation.bytes_in(self.experts)
-        return min(trial.CALLS, max(affordable, 1)) if self.job.is_training else trial.CALLS
+        if not self.job.is_training:
+            return trial.CALLS
+        return rotation.calls_that_fit(trial.CALLS, rotation.bytes_in(self.experts))
 
     def _step(self, layer: trial.Layer) -> Any:
         return trial.with_gradients(layer) if self.job.is_training else layer

@@ -12,7 +12,7 @@ import moe_jax
 from benchmarks import baselines, layer, limits
 from benchmarks.routings import BUILT_IN, Routing
 from benchmarks.workload import Workload
-from moe_jax._measure import timer
+from moe_jax._measure import rotation, timer
 from tests.benchmark.conftest import H100
 from tests.support.processes import torch_python
 from tests.support.targets import CARD, TRITON, assume_h100, on
@@ -132,6 +132,13 @@ def test_a_baseline_that_would_not_fit_or_is_not_installed_is_not_run(run, monke
     assert result.status == 0
     assert [row["disposition"] for row in result.rows[2:]] == ["not_run"] * 3
     assert "GB of memory" in result.row("ragged_dot")["reason"]
+
+
+def test_training_takes_fewer_calls_when_all_their_gradients_would_not_fit(run, monkeypatch):
+    expert_bytes = 4 * 3 * 64 * 64 * 4
+    for module in limits, rotation:
+        monkeypatch.setattr(module, "free_bytes", lambda: 7 * expert_bytes)
+    assert run("--train", "--dtype=fp32").row()["disposition"] == "passed"
 
 
 def test_a_sweep_goes_on_past_rows_that_cannot_run(run):
