@@ -11,9 +11,10 @@ from benchmarks.limits import require_memory
 from benchmarks.result import Result
 from benchmarks.routings import Routing
 from moe_jax import _checks
+from moe_jax._indexing import take
 from moe_jax._measure import timer
 from moe_jax._parallel.dispatch import STRATEGIES
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed, take
+from moe_jax._parallel.dispatch.exchange import Exchange, Routed
 
 ROUTINGS = {"static": "balanced", "uniform": "uniform", "skewed": "skewed"}
 _DTYPE = jnp.dtype(jnp.bfloat16)

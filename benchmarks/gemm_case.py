@@ -16,7 +16,7 @@ from benchmarks.gemm_problem import GemmProblem, Operands
 from benchmarks.method import Method
 from benchmarks.result import Result, verdict
 from moe_jax._backends import TILED_BACKENDS
-from moe_jax._backends.tiled import forward, training
+from moe_jax._backends.tiled import grouped
 from moe_jax._measure import trial
 from moe_jax._measure.rotation import Reads
 from moe_jax._quant.array import is_quantized
@@ -48,9 +48,9 @@ class GemmCase:
             kernels = TILED_BACKENDS[row.backend].current_kernels(a.dtype)
             starts = jnp.cumsum(jnp.pad(sizes, (1, 0)))
             if not is_transposed:
-                return forward.grouped_matmul(kernels, a, b, starts, a.dtype, tactic)
+                return grouped.forward(kernels, a, b, starts, a.dtype, tactic)
             table = table_from_sizes(sizes, len(a), tactic.tile_rows)
-            return training.transposed_matmul(kernels, a, b, starts, table, tactic)
+            return grouped.transposed_matmul(kernels, a, b, starts, table, tactic)
 
         return self._run(row, multiply)
 

@@ -1,17 +1,18 @@
 """Pallas Mosaic GPU kernels for Hopper: arrays and a tactic in, arrays out.
 
-These are the private building blocks of `moe_jax`'s `hopper` back end. They trust their caller to
-check shapes and dtypes, and may change between releases.
+These are the private building blocks of `moe_jax`'s `hopper` back end. The other back ends share
+their tile table, operands and codings. They trust their caller to check shapes and dtypes, and may
+change between releases.
 """
 
 from pallas_kernels.combine import combine
 from pallas_kernels.common import Gpu
 from pallas_kernels.gating import top_k_gating
 from pallas_kernels.launch import interpret
-from pallas_kernels.matmul.activation_gradient import activation_gradient, matmul_and_save
+from pallas_kernels.matmul.activation_gradient import ActivationGradient, activation_gradient
 from pallas_kernels.matmul.choices import Choices
 from pallas_kernels.matmul.heuristic import choose_tactic
-from pallas_kernels.matmul.kernel import tiled_matmul
+from pallas_kernels.matmul.kernel import matmul_and_save, tiled_matmul
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.tactic import CHUNK, Form, Tactic
 from pallas_kernels.matmul.weight_gradient import weight_gradient
@@ -24,6 +25,7 @@ from pallas_kernels.tiles import (
     Sorted,
     TileTable,
     busy_expert_rows,
+    likely_row_tiles,
     members_of_tiles,
     table_from_sizes,
     tiles_of_experts,
@@ -35,6 +37,7 @@ __all__ = [
     "DENSE",
     "FP8_BLOCK",
     "MAX_EXPERTS",
+    "ActivationGradient",
     "Choices",
     "Coding",
     "Form",
@@ -53,6 +56,7 @@ __all__ = [
     "choose_tactic",
     "combine",
     "interpret",
+    "likely_row_tiles",
     "matmul_and_save",
     "members_of_tiles",
     "quantize_rows",

@@ -51,6 +51,10 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def divide_up(dividend: jax.Array, divisor: int) -> jax.Array:
+    return lax.div(dividend + (divisor - 1), jnp.int32(divisor))
+
+
 def shaped(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Stands for an output, in a tuple whose fields are typed as arrays."""
     return jax.ShapeDtypeStruct(shape, dtype)

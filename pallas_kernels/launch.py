@@ -43,7 +43,9 @@ def launch(
 
     `inputs` is a pytree of arrays and `outputs` one of `jax.ShapeDtypeStruct`s; `body` gets the
     same trees, holding references. With a `cluster`, each "block" is that many, along `MEMBER`.
-    A `dependent` kernel is set up while the one before it still runs.
+    With `auto_barriers`, Pallas syncs a warpgroup around each of its writes to shared memory; a
+    kernel without them orders its own. A `dependent` kernel is set up while the one before it
+    still runs.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_leaves, output_tree = jax.tree.flatten(outputs)

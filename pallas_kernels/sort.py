@@ -14,7 +14,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
-from pallas_kernels.common import NOWHERE, WARPGROUP, Gpu, Ref, full, iota, round_up, strided
+from pallas_kernels.common import (
+    NOWHERE,
+    WARPGROUP,
+    Gpu,
+    Ref,
+    divide_up,
+    full,
+    iota,
+    round_up,
+    shaped,
+    strided,
+)
 from pallas_kernels.launch import launch
 from pallas_kernels.tiles import Sorted, TileTable, max_tiles
 
@@ -57,6 +68,7 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) ->
             is_later = (pair >= first_pair) & (expert != NOWHERE)
             ptx.count(counts_smem.at[warpgroup], jnp.where(is_later, expert + bins, expert))
 
+        # Keeps warpgroup 0 from summing counts that the others are still adding to.
         plgpu.barrier_arrive(counted)
         plgpu.barrier_wait(counted)
 
@@ -64,7 +76,7 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) ->
         def _place() -> None:
             earlier = _sum_rows(counts_smem.at[:, :bins])
             sizes = earlier + _sum_rows(counts_smem.at[:, bins:])
-            tile_counts = lax.div(sizes + (tile_rows - 1), jnp.int32(tile_rows))
+            tile_counts = divide_up(sizes, tile_rows)
             tile_ends = _running_sum(tile_counts, scan_smem)
             first_tile = tile_ends - tile_counts
             _write_table(out.table, first_tile, tile_ends, sizes, pl.cdiv(pairs, tile_rows))
@@ -99,7 +111,7 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) ->
 
 
 def _ints(size: int) -> Ref:
-    return jax.ShapeDtypeStruct((size,), jnp.int32)
+    return shaped((size,), jnp.int32)
 
 
 def _load(ref_smem: Ref) -> jax.Array:

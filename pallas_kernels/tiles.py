@@ -1,7 +1,8 @@
 """The tile table: which expert's rows each tile of a sorted buffer holds.
 
 Rows are sorted by expert, and each expert's rows are padded to whole tiles, so that a tile never
-mixes experts. Experts with no rows get no tiles. Padding rows hold anything, even NaN.
+mixes experts. Experts with no rows get no tiles. Padding rows hold anything, even NaN, unless a
+kernel says otherwise.
 """
 
 import dataclasses
@@ -65,6 +66,12 @@ def busy_expert_rows(rows: int, experts: int) -> int:
     """Rows that few experts exceed under even routing: 2.5 standard deviations above the mean."""
     mean = rows / experts
     return math.ceil(mean + 2.5 * math.sqrt(mean * (1 - 1 / experts)))
+
+
+def likely_row_tiles(rows: int, experts: int, tile_rows: int) -> float:
+    """About how many tiles are live under even routing."""
+    active_experts = experts * (1 - (1 - 1 / experts) ** rows)
+    return max(active_experts, rows / tile_rows)
 
 
 def table_from_sizes(sizes: jax.Array, rows: int, tile_rows: int) -> TileTable:

@@ -27,7 +27,7 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def current_kernels(dtype: DTypeLike) -> Kernels:
-    """Both of the dtypes that they take have the same."""
+    """bfloat16 and float16 share one set of kernels."""
     return _kernels_on(current_device().hopper)
 
 

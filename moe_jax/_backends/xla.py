@@ -9,8 +9,9 @@ from jax import lax
 
 from moe_jax._activations import Activation
 from moe_jax._backends.problem import Problem
-from moe_jax._backends.tile_loop import map_tiles
+from moe_jax._backends.xla_loop import map_tiles
 from moe_jax._experts import Experts, up_projections
+from moe_jax._indexing import take
 from moe_jax._quant.array import Matrix, common_dtype, operands, rounds_activations
 from moe_jax._rule import RoutingRule
 from pallas_kernels import busy_expert_rows, members_of_tiles, table_from_sizes
@@ -75,11 +76,6 @@ def mlp(
     return _linear(hidden, expert.w_down, expert.b_down)
 
 
-def _take(array: jax.Array, rows: jax.Array) -> jax.Array:
-    """`array[rows]`, with zeros for negative rows."""
-    return array.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
 def _cut_into_tiles(
     starts: jax.Array, rows: int, live_share: float = 1.0
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -121,16 +117,16 @@ def apply_experts(
 
     scales = None
     if weight_input and weights is not None:
-        scales, weights = _take(weights.ravel(), pairs)[..., None], None
+        scales, weights = take(weights.ravel(), pairs)[..., None], None
 
     def compute(tile: tuple[jax.Array, jax.Array | None], expert: Experts) -> jax.Array:
         rows, scale = tile
         return mlp(rows, expert, activation, scale).astype(common_dtype(rows, expert.w_down))
 
     # Each pair reads a copy of its own, so that the gradient is a plain sum, with nothing atomic.
-    rows = _take(x.repeat(top_k, axis=0), pairs)
+    rows = take(x.repeat(top_k, axis=0), pairs)
     results = map_tiles(compute, tile_experts, (rows, scales), experts)
-    picks = _take(results.reshape(members.size, -1), places).astype(jnp.float32)
+    picks = take(results.reshape(members.size, -1), places).astype(jnp.float32)
     if weights is not None:
         picks *= jnp.where(places >= 0, weights, 0)[..., None]
     return picks.sum(1).astype(x.dtype)
@@ -141,5 +137,5 @@ def grouped_matmul(
     lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: jax.typing.DTypeLike
 ) -> jax.Array:
     groups, members, places = _cut_into_tiles(starts, len(lhs))
-    results = map_tiles(lambda x, w: _linear(x, w).astype(dtype), groups, _take(lhs, members), rhs)
-    return _take(results.reshape(members.size, -1), places)
+    results = map_tiles(lambda x, w: _linear(x, w).astype(dtype), groups, take(lhs, members), rhs)
+    return take(results.reshape(members.size, -1), places)

@@ -11,8 +11,8 @@ from moe_triton.card import Card
 from moe_triton.kernels.formula import evaluate, trace
 from moe_triton.kernels.indices import both, in_matrix, is_below
 from moe_triton.kernels.launch import kernel
-from moe_triton.kernels.layout import launch_matmul, output_shape
 from moe_triton.kernels.loop import multiply
+from moe_triton.kernels.operands import launch_matmul
 from moe_triton.kernels.tile import Tile, find_tile, place_of_block
 from moe_triton.tactic import Tactic
 from pallas_kernels import Operands
@@ -34,7 +34,7 @@ def activation_gradient(
         value, pull_back = jax.vjp(activation, *arguments)
         return [value, *pull_back(jnp.float32(1))]
 
-    rows, columns = output_shape(operands, tactic)
+    rows, columns = operands.output_shape(tactic.tile_rows)
     like_saved = shaped((rows, columns), operands.x.dtype)
     dots = shaped((rows, triton.cdiv(columns, tactic.tile_columns)), jnp.float32)
     of_scales, scaled_activation, *of_arguments = launch_matmul(
@@ -63,35 +63,36 @@ def _activation_gradient(
     of_first: tl.tensor,
     of_second: "tl.tensor | None",
     label: tl.constexpr,
-    layout: tl.constexpr,
+    static: tl.constexpr,
     formula: tl.constexpr,
 ) -> None:
-    row_tile, column_tile = place_of_block(layout)
-    if row_tile >= tl.load(table[0]):
+    row_tile, column_tile = place_of_block(static)
+    live_tiles = table[0]
+    if row_tile >= tl.load(live_tiles):
         return
-    tile = find_tile(row_tile, column_tile, table, gather, None, layout)
-    pieces = _cut(multiply(terms, None, tile, layout)[0])
+    tile = find_tile(row_tile, column_tile, table, gather, None, static)
+    pieces = _cut(multiply(terms, None, tile, static)[0])
 
     width: tl.constexpr = pieces[0].shape[1]
     columns, dots = tile.first_column + tl.arange(0, width), tl.zeros(tile.rows.shape, tl.float32)
-    arguments = _load_saved(saved, tile, columns, layout)
+    arguments = _load_saved(saved, tile, columns, static)
     for i in tl.static_range(len(pieces)):
         results = evaluate(formula, arguments)
         if i + 1 < len(pieces):  # Before the stores, to overlap them.
-            arguments = _load_saved(saved, tile, columns + width, layout)
+            arguments = _load_saved(saved, tile, columns + width, static)
         gradient, value = pieces[i], results[0]
         dots += tl.sum(gradient * value, 1)
         if row_scales is not None:
             scales = tl.load(row_scales + tile.rows)[:, None]
             gradient, value = gradient * scales, value * scales
-        offsets = in_matrix(tile.rows, columns, layout.columns)
-        is_column = is_below(columns, layout.columns, layout.tile_columns)[None, :]
+        offsets = in_matrix(tile.rows, columns, static.columns)
+        is_column = is_below(columns, static.columns, static.tile_columns)[None, :]
         tl.store(scaled_activation + offsets, value, is_column)
         tl.store(of_first + offsets, gradient * results[1], is_column)
         if of_second is not None:
             tl.store(of_second + offsets, gradient * results[2], is_column)
         columns += width
-    across: tl.constexpr = (layout.columns + layout.tile_columns - 1) // layout.tile_columns
+    across: tl.constexpr = (static.columns + static.tile_columns - 1) // static.tile_columns
     tl.store(of_scales + tile.rows.to(tl.int64) * across + column_tile, dots)
 
 
@@ -107,9 +108,9 @@ def _cut(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_saved(saved: tl.tuple, tile: Tile, columns: tl.tensor, layout: tl.constexpr) -> tl.tuple:
-    offsets = in_matrix(tile.rows, columns, layout.columns)
-    is_inside = both(tile.is_row, is_below(columns, layout.columns, layout.tile_columns))
+def _load_saved(saved: tl.tuple, tile: Tile, columns: tl.tensor, static: tl.constexpr) -> tl.tuple:
+    offsets = in_matrix(tile.rows, columns, static.columns)
+    is_inside = both(tile.is_row, is_below(columns, static.columns, static.tile_columns))
     arguments: tl.tuple = ()
     for i in tl.static_range(len(saved)):
         arguments = arguments + (tl.load(saved[i] + offsets, is_inside, 0.0).to(tl.float32),)

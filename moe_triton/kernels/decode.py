@@ -20,67 +20,67 @@ _SIGN = tl.constexpr(0x80000000)
 
 
 @triton.jit
-def decode_step(matrix: tl.tuple, step: tl.tensor, tile: Tile, layout: tl.constexpr) -> tl.tensor:
+def decode_step(matrix: tl.tuple, step: tl.tensor, tile: Tile, static: tl.constexpr) -> tl.tensor:
     """float32 weights [depth, columns], but for the factors that `scale_sums` applies."""
-    words = _load_words(matrix[0], step, tile, layout)
-    if layout.kind == "int8":
-        slots = tl.join(_decode_slot(words, 0, layout), _decode_slot(words, 1, layout))
+    words = _load_words(matrix[0], step, tile, static)
+    if static.kind == "int8":
+        slots = tl.join(_decode_slot(words, 0, static), _decode_slot(words, 1, static))
     else:
-        even = tl.join(_decode_slot(words, 0, layout), _decode_slot(words, 2, layout))
-        odd = tl.join(_decode_slot(words, 1, layout), _decode_slot(words, 3, layout))
+        even = tl.join(_decode_slot(words, 0, static), _decode_slot(words, 2, static))
+        odd = tl.join(_decode_slot(words, 1, static), _decode_slot(words, 3, static))
         slots = tl.join(even, odd)
     # From [column, block, t, h, half, j] to [block, j, h, t, half, column].
     slots = slots.reshape(
-        layout.tile_columns, words.shape[1], 4, 2, 2, 2 + 2 * (layout.kind != "int8")
+        static.tile_columns, words.shape[1], 4, 2, 2, 2 + 2 * (static.kind != "int8")
     )
-    values = slots.permute(1, 5, 3, 2, 4, 0).reshape(layout.depth, layout.tile_columns)
+    values = slots.permute(1, 5, 3, 2, 4, 0).reshape(static.depth, static.tile_columns)
 
-    if layout.kind == "int8":
+    if static.kind == "int8":
         return values - (2.0**23 + 128)
-    elif layout.kind == "int4":
+    elif static.kind == "int4":
         if len(matrix) == 3:
-            values -= 2.0**23 + _per_weight(matrix[2], step, tile, layout).to(tl.float32)
+            values -= 2.0**23 + _per_weight(matrix[2], step, tile, static).to(tl.float32)
         else:
             values -= 2.0**23 + 8
-        return values if layout.group == 0 else values * _per_weight(matrix[1], step, tile, layout)
-    elif layout.kind == "mxfp4":  # An e8m0 scale is a float32's exponent.
-        scales = float_of(_per_weight(matrix[1], step, tile, layout).to(tl.int32) << 23)
+        return values if static.group == 0 else values * _per_weight(matrix[1], step, tile, static)
+    elif static.kind == "mxfp4":  # An e8m0 scale is a float32's exponent.
+        scales = float_of(_per_weight(matrix[1], step, tile, static).to(tl.int32) << 23)
         return values * 2.0**126 * scales
     else:
-        scales = decode_e4m3(_per_weight(as_bytes(matrix[1]), step, tile, layout))
+        scales = decode_e4m3(_per_weight(as_bytes(matrix[1]), step, tile, static))
         return values * 2.0**126 * scales.to(tl.float32)
 
 
 @triton.jit
-def scale_sums(sums: tl.tensor, matrix: tl.tuple, tile: Tile, layout: tl.constexpr) -> tl.tensor:
+def scale_sums(sums: tl.tensor, matrix: tl.tuple, tile: Tile, static: tl.constexpr) -> tl.tensor:
     """Applies the scales of packed weights that are the same for all inputs."""
-    if layout.kind == "nvfp4":
+    if static.kind == "nvfp4":
         sums *= tl.load(matrix[2] + tile.expert)
-    elif (layout.kind == "int8" or layout.kind == "int4") and layout.group == 0:
-        scales = matrix[1] + tile.expert * layout.columns + tile.columns
+    elif (static.kind == "int8" or static.kind == "int4") and static.group == 0:
+        scales = matrix[1] + tile.expert * static.columns + tile.columns
         sums *= tl.load(scales, tile.is_column, 0.0)[None, :]
     return sums
 
 
 @triton.jit
-def _load_words(codes: tl.tensor, step: tl.tensor, tile: Tile, layout: tl.constexpr) -> tl.tensor:
+def _load_words(codes: tl.tensor, step: tl.tensor, tile: Tile, static: tl.constexpr) -> tl.tensor:
     """[columns, blocks, words]."""
-    block_depth: tl.constexpr = 32 if layout.kind == "int8" else 64
-    count: tl.constexpr = (layout.inputs + block_depth - 1) // block_depth
-    per_step: tl.constexpr = layout.depth // block_depth
+    block_depth: tl.constexpr = 32 if static.kind == "int8" else 64
+    count: tl.constexpr = (static.inputs + block_depth - 1) // block_depth
+    per_step: tl.constexpr = static.depth // block_depth
     blocks = tl.arange(0, per_step)
-    offsets = tile.columns[:, None] + blocks[None, :] * layout.columns
+    offsets = tile.columns[:, None] + blocks[None, :] * static.columns
     pointers = codes + offsets[:, :, None] * _WORDS + tl.arange(0, _WORDS)[None, None, :]
-    pointers += (tile.expert * count + step * per_step) * layout.columns * _WORDS
+    pointers += (tile.expert * count + step * per_step) * static.columns * _WORDS
     is_there = both(tile.is_column, is_below(step * per_step + blocks, count, per_step))
     return tl.load(pointers, is_there[:, :, None], 0)
 
 
 @triton.jit
-def _decode_slot(words: tl.tensor, slot: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
+def _decode_slot(words: tl.tensor, slot: tl.constexpr, static: tl.constexpr) -> tl.tensor:
     """Both halves, along a new last axis. Integers come out 2²³ too large, e2m1 2¹²⁶ too small."""
-    if layout.kind == "int8" or layout.kind == "int4":
-        bits: tl.constexpr = 8 if layout.kind == "int8" else 4
+    if static.kind == "int8" or static.kind == "int4":
+        bits: tl.constexpr = 8 if static.kind == "int8" else 4
         low = (words >> (bits * slot)) & (2**bits - 1) | _PLUS_2_TO_23
         high = (words >> (bits * slot + 16)) & (2**bits - 1) | _PLUS_2_TO_23
     else:
@@ -98,15 +98,15 @@ def _e2m1(words: tl.tensor, slot: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _per_weight(array: tl.tensor, step: tl.tensor, tile: Tile, layout: tl.constexpr) -> tl.tensor:
+def _per_weight(array: tl.tensor, step: tl.tensor, tile: Tile, static: tl.constexpr) -> tl.tensor:
     """Spreads this step's part of [E, groups, N] over [depth, columns], or [1, columns]."""
-    size: tl.constexpr = layout.group if layout.group > 0 else layout.inputs + layout.depth
-    count: tl.constexpr = (layout.inputs + size - 1) // size
-    per_step: tl.constexpr = (layout.depth + size - 1) // size
-    groups = step * layout.depth // size + tl.arange(0, per_step)
-    pointers = array + in_matrix(tile.expert * count + groups, tile.columns, layout.columns)
+    size: tl.constexpr = static.group if static.group > 0 else static.inputs + static.depth
+    count: tl.constexpr = (static.inputs + size - 1) // size
+    per_step: tl.constexpr = (static.depth + size - 1) // size
+    groups = step * static.depth // size + tl.arange(0, per_step)
+    pointers = array + in_matrix(tile.expert * count + groups, tile.columns, static.columns)
     values = tl.load(pointers, both(is_below(groups, count, per_step), tile.is_column), 0)
     if per_step > 1:
-        values = values[:, None, :].broadcast_to(per_step, size, layout.tile_columns)
-        values = values.reshape(layout.depth, layout.tile_columns)
+        values = values[:, None, :].broadcast_to(per_step, size, static.tile_columns)
+        values = values.reshape(static.depth, static.tile_columns)
     return values

@@ -55,7 +55,8 @@ def trace(function: Callable[..., Sequence[jax.Array]], arguments: int) -> Formu
     for equation in jaxpr.eqns:
         operation = _ALIASES.get(equation.primitive.name, equation.primitive.name)
         is_odd_cast = equation.params.get("new_dtype", jnp.float32) != jnp.float32
-        if operation not in _OPERATIONS or is_odd_cast:
+        is_many_way = len(equation.invars) > 3  # A `select_n` among three or more.
+        if operation not in _OPERATIONS or is_odd_cast or is_many_way:
             raise NotImplementedError(
                 f"The Triton kernels cannot compute `{equation}`. Add it to {__name__}."
             )

@@ -13,8 +13,8 @@ from moe_triton.card import Card
 from moe_triton.kernels.formula import evaluate, trace
 from moe_triton.kernels.indices import both, in_matrix
 from moe_triton.kernels.launch import kernel
-from moe_triton.kernels.layout import launch_matmul, output_shape
 from moe_triton.kernels.loop import multiply
+from moe_triton.kernels.operands import launch_matmul
 from moe_triton.kernels.tile import Tile, find_tile, place_of_block
 from moe_triton.tactic import Tactic
 from pallas_kernels import Operands, Rows
@@ -89,7 +89,7 @@ def _run(
     inputs |= dict.fromkeys(["first_saved", "second_saved"][len(formula.results) - 1 :])
     if operands.group_starts is not None:
         options |= {"end_row": len(operands.x), "groups": len(operands.group_starts) - 1}
-    outputs = (shaped(output_shape(operands, tactic), dtype),) * len(formula.results)
+    outputs = (shaped(operands.output_shape(tactic.tile_rows), dtype),) * len(formula.results)
     return launch_matmul(
         _matmul, operands, inputs, outputs, tactic=tactic, formula=formula, **options
     )
@@ -109,26 +109,27 @@ def _matmul(
     first_saved: "tl.tensor | None",
     second_saved: "tl.tensor | None",
     label: tl.constexpr,
-    layout: tl.constexpr,
+    static: tl.constexpr,
     formula: tl.constexpr,
     end_row: tl.constexpr = 0,
     groups: tl.constexpr = 0,
 ) -> None:
-    row_tile, column_tile = place_of_block(layout)
+    row_tile, column_tile = place_of_block(static)
     if group_starts is not None:
-        _zero_rows(out, tl.load(group_starts + groups), end_row, row_tile, column_tile, layout)
-    if row_tile >= tl.load(table[0]):
+        _zero_rows(out, tl.load(group_starts + groups), end_row, row_tile, column_tile, static)
+    live_tiles = table[0]
+    if row_tile >= tl.load(live_tiles):
         return
-    tile = find_tile(row_tile, column_tile, table, gather, group_starts, layout)
-    products = multiply(terms, x_scales, tile, layout)
+    tile = find_tile(row_tile, column_tile, table, gather, group_starts, static)
+    products = multiply(terms, x_scales, tile, static)
 
-    arguments: tl.tuple = (_scale_and_shift(products[0], row_scales, first_bias, tile, layout),)
+    arguments: tl.tuple = (_scale_and_shift(products[0], row_scales, first_bias, tile, static),)
     if len(products) == 2:
         arguments = arguments + (
-            _scale_and_shift(products[1], row_scales, second_bias, tile, layout),
+            _scale_and_shift(products[1], row_scales, second_bias, tile, static),
         )
     results = evaluate(formula, arguments)
-    offsets = in_matrix(tile.rows, tile.columns, layout.columns)
+    offsets = in_matrix(tile.rows, tile.columns, static.columns)
     is_inside = both(tile.is_row, tile.is_column)
     tl.store(out + offsets, results[0], is_inside)
     if first_saved is not None:
@@ -143,12 +144,12 @@ def _scale_and_shift(
     row_scales: "tl.tensor | None",
     bias: "tl.tensor | None",
     tile: Tile,
-    layout: tl.constexpr,
+    static: tl.constexpr,
 ) -> tl.tensor:
     if row_scales is not None:
         product *= tl.load(row_scales + tile.rows)[:, None]
     if bias is not None:
-        pointers = bias + tile.expert * layout.columns + tile.columns
+        pointers = bias + tile.expert * static.columns + tile.columns
         product += tl.load(pointers, tile.is_column, 0.0).to(tl.float32)[None, :]
     return product
 
@@ -160,10 +161,10 @@ def _zero_rows(
     end_row: tl.constexpr,
     row_tile: tl.tensor,
     column_tile: tl.tensor,
-    layout: tl.constexpr,
+    static: tl.constexpr,
 ) -> None:
     """This block's part of the rows that no group has. Live or not, the tiles cover them all."""
-    rows = first_row + row_tile.to(tl.int64) * layout.tile_rows + tl.arange(0, layout.tile_rows)
-    columns = column_tile * layout.tile_columns + tl.arange(0, layout.tile_columns)
-    is_inside = both(rows < end_row, columns < layout.columns)
-    tl.store(out + in_matrix(rows, columns, layout.columns), 0.0, is_inside)
+    rows = first_row + row_tile.to(tl.int64) * static.tile_rows + tl.arange(0, static.tile_rows)
+    columns = column_tile * static.tile_columns + tl.arange(0, static.tile_columns)
+    is_inside = both(rows < end_row, columns < static.columns)
+    tl.store(out + in_matrix(rows, columns, static.columns), 0.0, is_inside)

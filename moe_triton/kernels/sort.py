@@ -159,9 +159,10 @@ def _write_table(table: tl.tuple, sizes: tl.tensor, tile_rows: tl.constexpr) -> 
     tile_counts = (sizes + (tile_rows - 1)) // tile_rows
     tile_ends, expert = tl.cumsum(tile_counts, 0), tl.arange(0, sizes.shape[0])
     first_tile = tile_ends - tile_counts
-    tl.store(table[0], tl.sum(tile_counts, 0), tl.program_id(0) == 0)
+    live_tiles, experts, first_tiles, expert_rows = table
+    tl.store(live_tiles, tl.sum(tile_counts, 0), tl.program_id(0) == 0)
     for n in range(tl.program_id(0), tl.max(tile_counts, 0), tl.num_programs(0)):
-        tl.store(table[1] + first_tile + n, expert, n < tile_counts)
-        tl.store(table[2] + first_tile + n, first_tile, n < tile_counts)
-        tl.store(table[3] + first_tile + n, sizes, n < tile_counts)
+        tl.store(experts + first_tile + n, expert, n < tile_counts)
+        tl.store(first_tiles + first_tile + n, first_tile, n < tile_counts)
+        tl.store(expert_rows + first_tile + n, sizes, n < tile_counts)
     return first_tile

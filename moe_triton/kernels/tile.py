@@ -33,9 +33,9 @@ def place_in_bands(
 
 
 @triton.jit
-def place_of_block(layout: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    across: tl.constexpr = (layout.columns + layout.tile_columns - 1) // layout.tile_columns
-    return place_in_bands(tl.program_id(0), tl.num_programs(0) // across, across, layout.band_tiles)
+def place_of_block(static: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    across: tl.constexpr = (static.columns + static.tile_columns - 1) // static.tile_columns
+    return place_in_bands(tl.program_id(0), tl.num_programs(0) // across, across, static.band_tiles)
 
 
 @triton.jit
@@ -45,20 +45,21 @@ def find_tile(
     table: tl.tuple,
     gather: "tl.tensor | None",
     group_starts: "tl.tensor | None",
-    layout: tl.constexpr,
+    static: tl.constexpr,
 ) -> Tile:
     """`row_tile` must be live."""
-    expert, offsets = tl.load(table[1] + row_tile), tl.arange(0, layout.tile_rows)
-    in_expert = (row_tile - tl.load(table[2] + row_tile)) * layout.tile_rows + offsets
+    _, experts, first_tiles, expert_rows = table
+    expert, offsets = tl.load(experts + row_tile), tl.arange(0, static.tile_rows)
+    in_expert = (row_tile - tl.load(first_tiles + row_tile)) * static.tile_rows + offsets
     if group_starts is None:
-        rows = row_tile * layout.tile_rows + offsets
+        rows = row_tile * static.tile_rows + offsets
     else:
         rows = tl.load(group_starts + expert) + in_expert
     # Padding's entries are undefined, but masking this load would make it wait for the table.
     sources = rows if gather is None else tl.load(gather + rows)
-    is_row = in_expert < tl.load(table[3] + row_tile)
+    is_row = in_expert < tl.load(expert_rows + row_tile)
 
-    first_column = column_tile * layout.tile_columns
-    columns = first_column + tl.arange(0, layout.tile_columns)
-    is_column = is_below(columns, layout.columns, layout.tile_columns)
+    first_column = column_tile * static.tile_columns
+    columns = first_column + tl.arange(0, static.tile_columns)
+    is_column = is_below(columns, static.columns, static.tile_columns)
     return Tile(expert.to(tl.int64), sources, rows, is_row, first_column, columns, is_column)

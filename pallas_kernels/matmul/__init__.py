@@ -1,1 +1,1 @@
-"""The grouped matmul behind the up projection, the down projection and `grouped_matmul`."""
+"""The grouped matmuls behind both projections and `grouped_matmul`, and their gradients."""

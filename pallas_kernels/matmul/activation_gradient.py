@@ -1,11 +1,6 @@
-"""The two matmuls that a training step has around the activation.
-
-The first saves the activation's arguments. The second brings the output's gradient back through
-the down projection, and its epilogue takes it on through the activation.
-"""
+"""Brings the output's gradient back through the down projection, and on through the activation."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,40 +16,10 @@ from pallas_kernels.matmul.epilogue import Activation, Epilogue
 from pallas_kernels.matmul.kernel import launch_matmul
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.schedule import Tile
-from pallas_kernels.matmul.store import Staging
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
 
 # Columns that the gradient's epilogue takes at a time: a whole chunk would spill registers.
 _PIECE = 32
-
-
-@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation", "to_save"))
-def matmul_and_save(
-    operands: Operands,
-    *,
-    tactic: Tactic,
-    gpu: Gpu,
-    activation: Activation,
-    to_save: Callable[..., Any] | None = None,
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """What `tiled_matmul` returns, and the activation's arguments. The tactic must not swap.
-
-    `to_save` adjusts the arguments before they are rounded to 16 bits.
-    """
-
-    def finish(
-        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
-    ) -> None:
-        for chunk, arguments in epilogue.chunks(tile, products):
-            saved = arguments if to_save is None else to_save(*arguments)
-            for values, out_gmem in zip([*saved, activation(*arguments)], out, strict=True):
-                staging.send(values, out_gmem, chunk.row, chunk.column)
-
-    outputs = [shaped(operands.output_shape(tactic), operands.x.dtype)] * (
-        len(operands.weights) + 1
-    )
-    *arguments, result = launch_matmul(operands, tactic, gpu, finish, outputs, "moe_up")
-    return result, tuple(arguments)
 
 
 class ActivationGradient(NamedTuple):
@@ -71,9 +36,9 @@ def activation_gradient(
 ) -> ActivationGradient:
     """Uses `operands.saved` and `operands.row_scales`. The tactic must not swap.
 
-    Padding rows of the result are finite if the saved ones are.
+    If the saved padding rows are finite, those of `of_arguments` are zero, and the others finite.
     """
-    (rows, columns), dtype = operands.output_shape(tactic), operands.x.dtype
+    (rows, columns), dtype = operands.output_shape(tactic.tile_rows), operands.x.dtype
 
     def finish(
         epilogue: Epilogue, tile: Tile, products: list[jax.Array], rewrite_saved: Any, out: Any

@@ -8,8 +8,8 @@ from pallas_kernels.common import Gpu
 from pallas_kernels.matmul.tactic import CHUNK, ITEM_BYTES, MIN_STAGES, Form, Tactic
 from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding
 
-# The decode form's tile heights. Taller ones leave too little shared memory for stages.
-_DECODE_ROWS = 16, 32, 48, 64, 96, 128, 160
+# The swapped form's tile heights. Taller ones leave too little shared memory for stages.
+_SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160
 _LARGE = Form(128, False)
 _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
@@ -32,13 +32,13 @@ class Choices:
     @property
     def forms(self) -> list[Form]:
         """From the one for the fewest rows per expert to the one for the most."""
-        decode = [Form(rows, True) for rows in _DECODE_ROWS]
+        swapped = [Form(rows, True) for rows in _SWAPPED_ROWS]
         if self.is_training:
             return [_LARGE]
         if self.coding.kind == "fp8":
             return [Form(CHUNK, False), _LARGE]
         # Each decoded weight should serve as many rows as the registers allow.
-        return decode if self.coding.is_packed else [*decode, _LARGE]
+        return swapped if self.coding.is_packed else [*swapped, _LARGE]
 
     @property
     def widths(self) -> list[int]:

@@ -17,6 +17,15 @@ from pallas_kernels.matmul.tactic import CHUNK, Tactic
 type Activation = Callable[..., jax.Array]
 
 
+def chunks_of(arrays: list[jax.Array], axis: int) -> list[jax.Array]:
+    """Cuts accumulators into the pieces that an epilogue takes."""
+    return [
+        array[:, start : start + CHUNK] if axis else array[start : start + CHUNK]
+        for array in arrays
+        for start in range(0, array.shape[axis], CHUNK)
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
     """One consumer's epilogue. It works in chunks of 64 columns, to spare registers."""

@@ -4,7 +4,7 @@ import math
 
 from pallas_kernels.matmul.choices import Choices
 from pallas_kernels.matmul.tactic import Form, Tactic
-from pallas_kernels.tiles import busy_expert_rows
+from pallas_kernels.tiles import busy_expert_rows, likely_row_tiles
 
 
 def choose_tactic(choices: Choices, rows: int, form: Form | None = None) -> Tactic:
@@ -21,8 +21,7 @@ def choose_tactic(choices: Choices, rows: int, form: Form | None = None) -> Tact
     # Wide tiles read the rows less often, which matters once they are tall. Narrow ones keep
     # every SM busy when the work is small.
     is_short = choices.coding.kind == "dense" and form.tile_rows <= 96
-    active_experts = experts * (1 - (1 - 1 / experts) ** rows)
-    row_tiles = max(active_experts, rows / form.tile_rows)
+    row_tiles = likely_row_tiles(rows, experts, form.tile_rows)
 
     def tiles(width: int) -> float:
         return row_tiles * math.ceil(columns / width)

@@ -49,7 +49,7 @@ def tiled_matmul(
     The result has `dtype`, by default that of `x`. Or it is rounded: to "mx" if the tactic swaps,
     and to "block" if it does not and its tiles hold whole blocks.
     """
-    rows, columns = operands.output_shape(tactic)
+    rows, columns = operands.output_shape(tactic.tile_rows)
     outputs = Rows(shaped((rows, columns), dtype or operands.x.dtype))
     if rounding == "mx":
         outputs = Rows(shaped((rows, columns), jnp.bfloat16))
@@ -70,6 +70,34 @@ def tiled_matmul(
 
     result: Rows = launch_matmul(operands, tactic, gpu, finish, outputs, name)
     return result
+
+
+@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation", "to_save"))
+def matmul_and_save(
+    operands: Operands,
+    *,
+    tactic: Tactic,
+    gpu: Gpu,
+    activation: Activation,
+    to_save: Callable[..., Any] | None = None,
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """What `tiled_matmul` returns, and the activation's arguments. The tactic must not swap.
+
+    `to_save` adjusts the arguments before they are rounded to 16 bits.
+    """
+
+    def finish(
+        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
+    ) -> None:
+        for chunk, arguments in epilogue.chunks(tile, products):
+            saved = arguments if to_save is None else to_save(*arguments)
+            for values, out_gmem in zip([*saved, activation(*arguments)], out, strict=True):
+                staging.send(values, out_gmem, chunk.row, chunk.column)
+
+    output = shaped(operands.output_shape(tactic.tile_rows), operands.x.dtype)
+    outputs = [output] * (len(operands.weights) + 1)
+    *arguments, result = launch_matmul(operands, tactic, gpu, finish, outputs, "moe_up")
+    return result, tuple(arguments)
 
 
 def launch_matmul(

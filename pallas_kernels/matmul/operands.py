@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from pallas_kernels import ptx
 from pallas_kernels.common import NOWHERE, Layout, Ref
 from pallas_kernels.matmul.schedule import Tile
-from pallas_kernels.matmul.tactic import Tactic
 from pallas_kernels.matmul.weights import DENSE, Coding, Quantized, Transposed
 from pallas_kernels.tiles import OneToken, TileTable
 
@@ -53,8 +52,8 @@ class Operands(NamedTuple):
             return (w.scales if w.coding.is_packed else w.codes).shape[2]
         return w.shape[2]
 
-    def output_shape(self, tactic: Tactic) -> tuple[int, int]:
-        padded_rows = self.table.expert.shape[0] * tactic.tile_rows
+    def output_shape(self, tile_rows: int) -> tuple[int, int]:
+        padded_rows = self.table.expert.shape[0] * tile_rows
         return padded_rows if self.group_starts is None else len(self.x), self.columns
 
     @property

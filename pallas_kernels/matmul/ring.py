@@ -126,6 +126,6 @@ def specialize(produce: Callable[[], None], consume: Callable[[], Any], tactic: 
         if tactic.consumers == 2:
             plgpu.set_max_registers(given, action="increase")
         consume()
-        plgpu.wait_smem_to_gmem(0)
+        plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the TMA stores that read it.
 
     lax.cond(lax.axis_index("warpgroup") == tactic.consumers, producer, consumer)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common import divide_up
 from pallas_kernels.matmul.tactic import Tactic
 from pallas_kernels.tiles import OneToken, TileTable
 
@@ -51,8 +52,8 @@ class Schedule:
 
     def each_tile(self, work: Work) -> jax.Array:
         """Calls `work` on this block's tiles in turn, and returns their number."""
-        count = _turns(self.table_gmem.live_tiles[0] * self._column_tiles)
-        pl.loop(0, count)(lambda i: work(i, self._tile_at(_position(i))))
+        count = turns_of_block(self.table_gmem.live_tiles[0] * self._column_tiles)
+        pl.loop(0, count)(lambda i: work(i, self._tile_at(position_at(i))))
         return count
 
     def _tile_at(self, position: jax.Array) -> Tile:
@@ -87,7 +88,7 @@ class OneTokenSchedule:
         column_tiles = jnp.int32(pl.cdiv(self.columns, width))
 
         def run(turn: jax.Array, count: jax.Array) -> jax.Array:
-            choice, across = (op(_position(turn), column_tiles) for op in (lax.div, lax.rem))
+            choice, across = (op(position_at(turn), column_tiles) for op in (lax.div, lax.rem))
             row = pl.multiple_of(choice * token.tile_rows, token.tile_rows)
             # As a constant, it would have the epilogue's addresses worked out ahead, and spilled.
             live_rows = lax.optimization_barrier(jnp.int32(1))
@@ -96,7 +97,7 @@ class OneTokenSchedule:
             pl.when(is_live)(lambda: work(count, tile))
             return count + is_live.astype(jnp.int32)
 
-        return lax.fori_loop(0, _turns(token.shape[1] * column_tiles), run, zero)
+        return lax.fori_loop(0, turns_of_block(token.shape[1] * column_tiles), run, zero)
 
 
 def schedule_for(
@@ -107,14 +108,11 @@ def schedule_for(
     return Schedule(table_gmem, tactic, columns)
 
 
-def _turns(tiles: jax.Array) -> jax.Array:
+def turns_of_block(tiles: jax.Array | int) -> jax.Array:
     """How many of `tiles` fall to this block."""
     return divide_up(tiles - lax.axis_index("block"), lax.axis_size("block"))
 
 
-def _position(turn: jax.Array) -> jax.Array:
+def position_at(turn: jax.Array) -> jax.Array:
+    """Among all the tiles, of the one that this block takes in that turn."""
     return lax.axis_index("block") + turn * lax.axis_size("block")
-
-
-def divide_up(dividend: jax.Array, divisor: int) -> jax.Array:
-    return lax.div(dividend + (divisor - 1), jnp.int32(divisor))

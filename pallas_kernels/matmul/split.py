@@ -84,7 +84,7 @@ class Split:
 
         @pl.when(member == 0)
         def _receive() -> None:
-            ptx.fence_cluster()
+            ptx.fence_cluster()  # Or the loads below could see sums from before the barrier.
             # Unrolled, the loop would mix with the epilogue, and spill.
             members = lax.optimization_barrier(jnp.int32(self.tactic.split_k))
             then(lax.fori_loop(1, members, add, products))

@@ -52,7 +52,8 @@ class Staging:
         """Writes an accumulator-shaped array to the next buffer, and returns that."""
         values, buffers = values.astype(self._smem.dtype), self._smem.shape[1]
         buffer_smem = self._smem.at[self._consumer, next(self._turns) % buffers]
-        # The store that last used this buffer must have read it.
+        # The store that last used this buffer must have read it. The wait also syncs the warps, so
+        # a fast one cannot overwrite rows that a slow one still loads.
         plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
         if transpose:
             transposed = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)

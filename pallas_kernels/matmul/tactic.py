@@ -3,8 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax
-
 from pallas_kernels.matmul.weights import DENSE, Coding
 
 # 64 is wgmma's height, and 64 16-bit values are the 128 bytes that one swizzled row holds. It is
@@ -33,7 +31,7 @@ class Tactic:
       consumers: Warpgroups that multiply; one more loads.
       swap: False gives each consumer 64 rows of the tile: the form for large batches. True makes
         the weights wgmma's tall operand and gives each consumer a share of the columns, so a
-        tile can be any multiple of 16 rows: the decode form, for few rows per expert.
+        tile can be any multiple of 16 rows: the swapped form, for few rows per expert.
       band_tiles: Row tiles of an expert that sweep over its columns together, sharing L2.
       depth: Inputs that a step covers: 64 for dense weights, 128 for fp8, else a multiple of 64.
       split_k: Blocks that share each tile's inputs, as a cluster: for when tiles are few.
@@ -68,9 +66,8 @@ class Tactic:
     def label(self) -> str:
         """Rows × columns × depth, "T" if swapped, then the stages, the band and any split."""
         tile = f"{self.tile_rows}x{self.tile_columns}x{self.depth}{'T' * self.swap}"
-        return f"{tile}/s{self.stages}/b{self.band_tiles}" + f"/k{self.split_k}" * (
-            self.split_k > 1
-        )
+        split = f"/k{self.split_k}" if self.split_k > 1 else ""
+        return f"{tile}/s{self.stages}/b{self.band_tiles}{split}"
 
     @property
     def is_dependent(self) -> bool:
@@ -93,7 +90,7 @@ class Tactic:
     def staging_buffers(self) -> int:
         """Two let one chunk be stored while the next is made, if they alternate across tiles.
 
-        The decode form has more use for the memory as stages.
+        The swapped form has more use for the memory as stages.
         """
         return 2 if not self.swap and self.tile_columns % (2 * CHUNK) == 0 else 1
 
@@ -103,11 +100,3 @@ class Tactic:
         stage += matrices * self.tile_columns * coding.column_bytes(self.depth)
         stages = (smem_bytes - staging - _BARRIER_BYTES) // stage
         return dataclasses.replace(self, stages=min(stages, MAX_STAGES))
-
-
-def chunks_of(arrays: list[jax.Array], axis: int) -> list[jax.Array]:
-    return [
-        array[:, start : start + CHUNK] if axis else array[start : start + CHUNK]
-        for array in arrays
-        for start in range(0, array.shape[axis], CHUNK)
-    ]

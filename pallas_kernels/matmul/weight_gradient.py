@@ -13,12 +13,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
-from pallas_kernels.common import NOWHERE, ROW_TILING, SQUARE_TILING, Gpu, Ref, shaped
+from pallas_kernels.common import NOWHERE, ROW_TILING, SQUARE_TILING, Gpu, Ref, divide_up, shaped
 from pallas_kernels.launch import launch
+from pallas_kernels.matmul.epilogue import chunks_of
 from pallas_kernels.matmul.ring import Ring, specialize
-from pallas_kernels.matmul.schedule import Tile, divide_up
+from pallas_kernels.matmul.schedule import Tile, position_at, turns_of_block
 from pallas_kernels.matmul.store import Staging
-from pallas_kernels.matmul.tactic import CHUNK, Tactic, chunks_of
+from pallas_kernels.matmul.tactic import CHUNK, Tactic
 from pallas_kernels.tiles import TileTable, expert_spans
 
 
@@ -64,17 +65,16 @@ def weight_gradient(
 
         def each_tile(work: Any) -> jax.Array:
             """Calls `work(first_step, steps, tile, top)`. `top` is the tile's place along M."""
-            block, blocks = lax.axis_index("block"), lax.axis_size("block")
 
             def run(i: jax.Array, first_step: jax.Array) -> jax.Array:
-                expert, across, down = _unravel(block + i * blocks, grid)
+                expert, across, down = _unravel(position_at(i), grid)
                 row, size = pl.multiple_of(first_rows_gmem[expert], CHUNK), sizes_gmem[expert]
                 tile = Tile(expert, row, jnp.int32(0), size, across * tactic.tile_columns)
                 steps = divide_up(size, CHUNK)
                 work(first_step, steps, tile, down * tactic.tile_rows)
                 return first_step + steps
 
-            return lax.fori_loop(0, divide_up(tiles - block, blocks), run, jnp.int32(0))
+            return lax.fori_loop(0, turns_of_block(tiles), run, jnp.int32(0))
 
         def load(first_step: jax.Array, steps: jax.Array, tile: Tile, top: jax.Array) -> None:
             offsets, layout = ptx.row_offsets(CHUNK)

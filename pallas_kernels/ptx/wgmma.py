@@ -1,4 +1,4 @@
-"""wgmma on weights in registers, or in shared memory with square tiling.
+"""wgmma on weights in registers, or in shared memory, in row or square tiling.
 
 One wgmma should span the gate's and the up matrix's columns, so they must share a buffer, and TMA
 can only fill half of a buffer if that half is contiguous. 64 × 64 tiling makes it so. The hardware

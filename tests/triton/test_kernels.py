@@ -116,3 +116,5 @@ def test_an_activation_that_the_kernels_cannot_compute_is_refused():
 
     with pytest.raises(NotImplementedError, match="sin"):
         trace(lambda x: [jnp.sin(x)], 1)
+    with pytest.raises(NotImplementedError, match="select_n"):
+        trace(lambda x: [jax.lax.select_n(np.int32(2), x, x, -x)], 1)

@@ -5,12 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from moe_jax._activations import Activation
 from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._backends.tiled.matmul import (
-    choices_for,
     has_static_scale,
     matmul,
     per_row,
@@ -18,10 +16,8 @@ from moe_jax._backends.tiled.matmul import (
     rows_for,
 )
 from moe_jax._experts import Experts, up_projections
-from moe_jax._quant.array import Matrix
 from moe_jax._tuning.plan import Plan
-from moe_jax._tuning.tactics import Tactic, choose_tactic
-from pallas_kernels import OneToken, Rows, table_from_sizes
+from pallas_kernels import OneToken, Rows
 
 
 def apply_experts(
@@ -36,7 +32,7 @@ def apply_experts(
 ) -> jax.Array:
     ups, w_down = up_projections(experts), experts.w_down
     tile_rows = plan.form.tile_rows
-    # XLA's part in these two needs the sort's arrays.
+    # XLA looks up routing weights and static scales for each sorted row, so those need a sort.
     needs_sort = weight_input or any(map(has_static_scale, [w_down, *(w for w, _ in ups)]))
     is_sorted = len(x) > 1 or needs_sort or not kernels.takes_one_token
     routing: Any = (OneToken(ids[0], experts.num_experts, tile_rows),) * 3
@@ -74,21 +70,3 @@ def apply_experts(
     down = [(w_down, experts.b_down)]
     outputs = matmul(kernels, table, plan.down, hidden, down, dtype=x.dtype, name="moe_down")
     return kernels.combine(outputs.values, row_of_pair, None if weight_input else weights)
-
-
-def grouped_matmul(
-    kernels: Kernels,
-    lhs: jax.Array,
-    rhs: Matrix,
-    starts: jax.Array,
-    dtype: DTypeLike,
-    tactic: Tactic | None = None,
-) -> jax.Array:
-    sizes = jnp.diff(starts)
-    tactic = tactic or choose_tactic(choices_for(kernels, lhs, rhs), len(lhs))
-    table = table_from_sizes(sizes, len(lhs), tactic.tile_rows)
-    group_of_row = jnp.arange(len(sizes)).repeat(sizes, total_repeat_length=len(lhs))
-    rows, name = rows_for(kernels, rhs, lhs, group_of_row), "moe_grouped_matmul"
-    return matmul(
-        kernels, table, tactic, rows, [(rhs, None)], group_starts=starts, dtype=dtype, name=name
-    ).values

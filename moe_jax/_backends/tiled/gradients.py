@@ -7,7 +7,7 @@ import jax
 from jax.typing import DTypeLike
 
 from moe_jax._activations import Activation
-from moe_jax._backends.tiled import forward, training
+from moe_jax._backends.tiled import forward, grouped, training
 from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._experts import Experts
 from moe_jax._quant.array import Matrix, expand, is_quantized
@@ -41,15 +41,16 @@ def grouped_matmul(
 
 
 def _experts_alone(*arguments: Any) -> jax.Array:
-    return forward.apply_experts(*arguments[:-1])
+    *for_inference, _training_plan = arguments
+    return forward.apply_experts(*for_inference)
 
 
-def _experts_forward(*given: Any) -> tuple[jax.Array, Any]:
-    kernels, *arrays, activation, weight_input, _, plan = given
-    x, ids, weights, experts = arrays
-    if is_quantized(experts.w_up):
-        return _experts_alone(*given), (arrays, None)
-    y, saved = training.forward(kernels, x, ids, weights, experts, activation, weight_input, plan)
+def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
+    kernels, x, ids, weights, experts, activation, weight_input, _, training_plan = arguments
+    arrays = x, ids, weights, experts
+    if is_quantized(experts.w_up):  # The backward pass repeats the up projection, expanded.
+        return _experts_alone(*arguments), (arrays, None)
+    y, saved = training.forward(kernels, *arrays, activation, weight_input, training_plan)
     return y, (arrays, saved)
 
 
@@ -58,26 +59,27 @@ def _experts_backward(
     activation: Activation,
     weight_input: bool,
     _: Plan,
-    plan: Plan,
+    training_plan: Plan,
     kept: Any,
     dy: jax.Array,
 ) -> Any:
     (x, ids, weights, experts), saved = kept
     plain = _expanded(experts, dy)
-    arguments = kernels, x, ids, weights, plain, activation, weight_input, plan
+    arguments = kernels, x, ids, weights, plain, activation, weight_input, training_plan
     saved = training.forward(*arguments)[1] if saved is None else saved
     dx, d_weights, d_experts = training.backward(*arguments, saved, dy)
     return dx, None, d_weights, _unless_frozen(experts, d_experts)
 
 
-def _matmul_forward(*arguments: Any) -> tuple[jax.Array, Any]:
-    return forward.grouped_matmul(*arguments), arguments[1:4]
+def _matmul_forward(
+    kernels: Kernels, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike
+) -> tuple[jax.Array, Any]:
+    return grouped.forward(kernels, lhs, rhs, starts, dtype), (lhs, rhs, starts)
 
 
 def _matmul_backward(kernels: Kernels, _: DTypeLike, kept: Any, d_out: jax.Array) -> Any:
     lhs, rhs, starts = kept
-    plain = _expanded(rhs, d_out)
-    d_lhs, d_rhs = training.grouped_matmul_backward(kernels, lhs, plain, starts, d_out)
+    d_lhs, d_rhs = grouped.backward(kernels, lhs, _expanded(rhs, d_out), starts, d_out)
     return d_lhs, _unless_frozen(rhs, d_rhs), None
 
 
@@ -104,5 +106,5 @@ def _unless_frozen(tree: Any, gradients: Any) -> Any:
 
 _apply_experts = jax.custom_vjp(_experts_alone, nondiff_argnums=(0, 5, 6, 7, 8))
 _apply_experts.defvjp(_experts_forward, _experts_backward)
-_grouped_matmul = jax.custom_vjp(lambda *a: forward.grouped_matmul(*a), nondiff_argnums=(0, 4))
+_grouped_matmul = jax.custom_vjp(lambda *a: grouped.forward(*a), nondiff_argnums=(0, 4))
 _grouped_matmul.defvjp(_matmul_forward, _matmul_backward)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import jax
 
-from pallas_kernels import Gpu, Rounding, Rows, Sorted
-from pallas_kernels.matmul.activation_gradient import ActivationGradient
+from pallas_kernels import ActivationGradient, Gpu, Rounding, Rows, Sorted
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -35,12 +35,12 @@ _FORMATS: dict[str, tuple[Any, Rounding | None]] = {
 }
 
 
-def per_row(weights: jax.Array | None, routing: Sorted) -> jax.Array | None:
-    """The routing weights in sorted order, with zeros for padding."""
-    if weights is None:
+def per_row(routing_weights: jax.Array | None, routing: Sorted) -> jax.Array | None:
+    """In sorted order, with zeros for padding."""
+    if routing_weights is None:
         return None
     places = jnp.zeros(routing.token_of_row.shape, jnp.float32).at[routing.row_of_pair]
-    return places.set(weights, mode="drop", wrap_negative_indices=False)
+    return places.set(routing_weights, mode="drop", wrap_negative_indices=False)
 
 
 def coding_of(w: Matrix) -> Coding:

@@ -17,6 +17,7 @@ from moe_jax._backends.tiled.matmul import coding_of, has_static_scale
 from moe_jax._device import current_device
 from moe_jax._experts import Experts, up_projections
 from moe_jax._quant.array import Matrix, format_of
+from moe_jax._quant.format import WeightFormat
 from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.plan import Job
 from pallas_kernels import DENSE, MAX_EXPERTS
@@ -66,19 +67,12 @@ class Stages:
 
     def job_of(self, experts: Experts, top_k: int, dtype: DTypeLike, is_training: bool) -> Job:
         """Training always multiplies by plain matrices: it expands quantised ones."""
-        ups, weights = [w for w, _ in up_projections(experts)], jnp.dtype(dtype).name
-        weight_format = None if is_training else format_of(experts.w_up)
-        if weight_format is not None:
-            weights = weight_format.name
-            if weights == "int4":
-                weights += f"/{weight_format.group_size or 'all'}"
-                weights += "+zero" * weight_format.zero_point
-            weights += "@float32" * (jnp.dtype(dtype) == jnp.float32)
+        ups = [w for w, _ in up_projections(experts)]
         is_one_by_one = not is_training and any(map(has_static_scale, ups))
         kernels = self.kernels_for(dtype)
         return Job(
             device=current_device().name,
-            weights=weights,
+            weights=_label(None if is_training else format_of(experts.w_up), jnp.dtype(dtype)),
             experts=experts.num_experts,
             top_k=top_k,
             hidden=experts.hidden_size,
@@ -90,3 +84,13 @@ class Stages:
             backend=kernels.backend,
             item_bytes=jnp.dtype(dtype).itemsize,
         )
+
+
+def _label(weight_format: WeightFormat | None, tokens: jnp.dtype) -> str:
+    """The weights, as a tuning table's keys name them."""
+    if weight_format is None:
+        return tokens.name
+    label = weight_format.name
+    if label == "int4":
+        label += f"/{weight_format.group_size or 'all'}" + "+zero" * weight_format.zero_point
+    return label + "@float32" * (tokens == jnp.float32)

@@ -13,17 +13,16 @@ from jax.ad_checkpoint import checkpoint_name
 
 from moe_jax._activations import Activation
 from moe_jax._backends.tiled.kernels import Kernels
-from moe_jax._backends.tiled.matmul import choices_for, per_row
+from moe_jax._backends.tiled.matmul import per_row
 from moe_jax._experts import Experts, up_projections
+from moe_jax._indexing import take
 from moe_jax._tuning.plan import Plan
-from moe_jax._tuning.tactics import Tactic, choose_tactic
 from pallas_kernels import (
+    ActivationGradient,
     Operands,
     Sorted,
     TileTable,
     Transposed,
-    members_of_tiles,
-    table_from_sizes,
     tiles_of_experts,
 )
 
@@ -76,7 +75,7 @@ def backward(
     dy: jax.Array,
 ) -> tuple[jax.Array, jax.Array | None, Experts]:
     """The gradients of `x`, `weights` and `experts`."""
-    (table, token_of_row, row_of_pair), count = saved.routing, experts.num_experts
+    table, token_of_row, row_of_pair = saved.routing
     scales = per_row(weights, saved.routing)
     input_weights, output_weights = (weights, None) if weight_input else (None, weights)
 
@@ -100,24 +99,12 @@ def backward(
     )
     dx = kernels.combine(dx_rows, row_of_pair, input_weights)
 
-    options = {"tactic": plan.weight_gradient, "experts": count}
-    gradients = {
-        "w_down": kernels.weight_gradient(
-            dy, token_of_row, inner.scaled_activation, table, transpose=True, **options
-        )
-    }
-    names = ("gate", "up") if activation.is_gated else ("up",)
-    for name, rows in zip(names, inner.of_arguments, strict=True):
-        if (bias := getattr(experts, f"b_{name}")) is not None:
-            gradients[f"b_{name}"] = _sum_by_expert(rows, table, count).astype(bias.dtype)
-        if weight_input and scales is not None:
-            rows = (rows * scales[:, None]).astype(rows.dtype)
-        gradients[f"w_{name}"] = kernels.weight_gradient(x, token_of_row, rows, table, **options)
-
-    d_weights = _take(inner.of_scales.sum(1), row_of_pair)
+    gradients = _matrix_gradients(
+        kernels, plan, x, dy, experts, saved.routing, inner, scales if weight_input else None
+    )
+    d_weights = take(inner.of_scales.sum(1), row_of_pair)
     if weight_input:
-        picks = _take(dx_rows, row_of_pair).astype(jnp.float32)
-        d_weights = (picks * x[:, None]).sum(2)
+        d_weights = (take(dx_rows, row_of_pair).astype(jnp.float32) * x[:, None]).sum(2)
     if experts.b_down is not None:
         _, pull_back = jax.vjp(lambda *a: _down_biases(ids, *a), output_weights, experts.b_down)
         is_routed = (row_of_pair >= 0).any(1, keepdims=True)  # Padding's dy may hold NaN.
@@ -127,36 +114,32 @@ def backward(
     return dx, None if weights is None else d_weights, dataclasses.replace(experts, **gradients)
 
 
-def grouped_matmul_backward(
-    kernels: Kernels, lhs: jax.Array, rhs: jax.Array, starts: jax.Array, d_out: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    (groups, depth, _), transposed = rhs.shape, jax.eval_shape(jnp.matrix_transpose, rhs)
-    tactic = choose_tactic(choices_for(kernels, d_out, transposed, is_training=True), len(lhs))
-    table = table_from_sizes(jnp.diff(starts), len(lhs), tactic.tile_rows)
-    d_lhs = transposed_matmul(kernels, d_out, rhs, starts, table, tactic)
-
-    # The kernel gathers only one side, so the other must be padded.
-    members = members_of_tiles(table, starts, tactic.tile_rows).ravel()
-    tactic = choose_tactic(choices_for(kernels, lhs, rhs, is_training=True), groups * depth)
-    options = {"tactic": tactic, "experts": groups}
-    return d_lhs, kernels.weight_gradient(lhs, members, _take(d_out, members), table, **options)
-
-
-def transposed_matmul(
+def _matrix_gradients(
     kernels: Kernels,
-    lhs: jax.Array,
-    rhs: jax.Array,
-    starts: jax.Array,
-    table: TileTable,
-    tactic: Tactic,
-) -> jax.Array:
-    """`grouped_matmul` for an `rhs` of [G, N, K]."""
-    operands = Operands(lhs, (Transposed(rhs),), table, group_starts=starts)
-    return kernels.tiled_matmul(operands, name="moe_input_gradient", tactic=tactic).values
-
-
-def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:
-    return rows.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    plan: Plan,
+    x: jax.Array,
+    dy: jax.Array,
+    experts: Experts,
+    routing: Sorted,
+    inner: ActivationGradient,
+    input_scales: jax.Array | None,
+) -> dict[str, jax.Array]:
+    """By name: those of all the matrices, and of the up projection's biases."""
+    (table, token_of_row, _), count = routing, experts.num_experts
+    options = {"tactic": plan.weight_gradient, "experts": count}
+    gradients = {
+        "w_down": kernels.weight_gradient(
+            dy, token_of_row, inner.scaled_activation, table, transpose=True, **options
+        )
+    }
+    names = ("up",) if experts.w_gate is None else ("gate", "up")
+    for name, rows in zip(names, inner.of_arguments, strict=True):
+        if (bias := getattr(experts, f"b_{name}")) is not None:
+            gradients[f"b_{name}"] = _sum_by_expert(rows, table, count).astype(bias.dtype)
+        if input_scales is not None:
+            rows = (rows * input_scales[:, None]).astype(rows.dtype)
+        gradients[f"w_{name}"] = kernels.weight_gradient(x, token_of_row, rows, table, **options)
+    return gradients
 
 
 def _sum_by_expert(rows: jax.Array, table: TileTable, experts: int) -> jax.Array:
@@ -168,9 +151,8 @@ def _sum_by_expert(rows: jax.Array, table: TileTable, experts: int) -> jax.Array
 def _down_biases(ids: jax.Array, weights: jax.Array | None, b_down: jax.Array) -> jax.Array:
     """Their share of the layer's output, as a dense matmul."""
     is_chosen = ids[..., None] == jnp.arange(len(b_down))
-    shares = jnp.where(is_chosen, jnp.float32(1) if weights is None else weights[..., None], 0).sum(
-        1
-    )
+    per_choice = jnp.float32(1) if weights is None else weights[..., None]
+    shares = jnp.where(is_chosen, per_choice, 0).sum(1)
     # An expert with no tokens may hold anything, even NaN.
     used = jnp.where(is_chosen.any((0, 1))[:, None], b_down.astype(jnp.float32), 0)
     return jnp.dot(shares, used, precision="highest")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moe_jax._indexing import take
 from moe_jax._quant.schemes import RowRounding
 
 _MIN_ROUND_ROWS = 8192
@@ -68,10 +69,6 @@ class Exchange:
         pieces = take_routed(routed, jnp.where(index < tokens, index, -1))
         # Residuals would add up over the rounds, so the backward pass repeats each one.
         return lax.map(jax.checkpoint(step), pieces).reshape(index.size, -1)[:tokens]
-
-
-def take(array: jax.Array, rows: jax.Array, fill: int = 0) -> jax.Array:
-    return array.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
 def take_routed(routed: Routed, rows: jax.Array) -> Routed:

@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed, take, take_routed
+from moe_jax._indexing import take
+from moe_jax._parallel.dispatch.exchange import Exchange, Routed, take_routed
 
 
 class Slots(NamedTuple):

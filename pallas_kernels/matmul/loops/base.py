@@ -45,8 +45,8 @@ class MainLoop(abc.ABC):
         return len(operands.weights)
 
     @abc.abstractmethod
-    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
-        """For the step that starts at input `depth`."""
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        """For the step that starts `offset` inputs along K."""
 
     @abc.abstractmethod
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
@@ -108,13 +108,13 @@ class MainLoop(abc.ABC):
 
         @pl.loop(0, self.steps)
         def _(i: jax.Array) -> None:
-            step, depth = first_step + i, (self.skipped_steps + i) * self.tactic.depth
+            step, offset = first_step + i, (self.skipped_steps + i) * self.tactic.depth
             stage = self.ring.stage(step)
-            copies = list(self.weight_copies(tile, depth, stage))
+            copies = list(self.weight_copies(tile, offset, stage))
             if rows is not None:
-                self.ring.fill(step, copies, (x_gmem, rows, depth, self.x_smem.at[stage]))
+                self.ring.fill(step, copies, (x_gmem, rows, offset, self.x_smem.at[stage]))
                 return
             for part in range(parts):
-                source = x_gmem.at[pl.ds(tile.row, height), pl.ds(depth + part * width, width)]
+                source = x_gmem.at[pl.ds(tile.row, height), pl.ds(offset + part * width, width)]
                 copies.append((source, self.x_smem.at[stage, part]))
             self.ring.fill(step, copies)

@@ -9,11 +9,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.common import ROW_TILING, SQUARE_TILING
+from pallas_kernels.matmul.epilogue import chunks_of
 from pallas_kernels.matmul.loops.base import MainLoop
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Copy
 from pallas_kernels.matmul.schedule import Tile
-from pallas_kernels.matmul.tactic import CHUNK, Tactic, chunks_of
+from pallas_kernels.matmul.tactic import CHUNK, Tactic
 
 
 class DenseLoop(MainLoop):
@@ -23,10 +24,10 @@ class DenseLoop(MainLoop):
         shape = tactic.stages, CHUNK, len(operands.weights) * tactic.tile_columns
         return plgpu.SMEM(shape, operands.x.dtype, transforms=SQUARE_TILING)
 
-    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         width = self.tactic.tile_columns
         for i, weights_gmem in enumerate(self.operands.weights):
-            source = weights_gmem.at[tile.expert, pl.ds(depth, CHUNK), pl.ds(tile.column, width)]
+            source = weights_gmem.at[tile.expert, pl.ds(offset, CHUNK), pl.ds(tile.column, width)]
             yield source, self.weights_smem.at[stage, :, pl.ds(i * width, width)]
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
@@ -59,9 +60,9 @@ class TransposedLoop(MainLoop):
         shape = tactic.stages, tactic.tile_columns, CHUNK
         return plgpu.SMEM(shape, operands.x.dtype, transforms=ROW_TILING)
 
-    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         (weights,), columns = self.operands.weights, pl.ds(tile.column, self.tactic.tile_columns)
-        source = weights.matrices.at[tile.expert, columns, pl.ds(depth, CHUNK)]
+        source = weights.matrices.at[tile.expert, columns, pl.ds(offset, CHUNK)]
         yield source, self.weights_smem.at[stage]
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:

@@ -15,11 +15,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.common import PER_ROW, WARPGROUP, Ref, along, full, iota, row_tiling, strided
+from pallas_kernels.matmul.epilogue import chunks_of
 from pallas_kernels.matmul.loops.base import MainLoop
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Copy
 from pallas_kernels.matmul.schedule import Tile
-from pallas_kernels.matmul.tactic import CHUNK, Tactic, chunks_of
+from pallas_kernels.matmul.tactic import CHUNK, Tactic
 from pallas_kernels.matmul.weights import FP8_BLOCK
 
 
@@ -31,8 +32,8 @@ class Fp8Loop(MainLoop):
         shape = tactic.stages, len(operands.weights), tactic.tile_columns, FP8_BLOCK
         return plgpu.SMEM(shape, operands.x.dtype, transforms=row_tiling(operands.x.dtype))
 
-    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
-        block = lax.div(depth, jnp.int32(FP8_BLOCK))
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        block = lax.div(offset, jnp.int32(FP8_BLOCK))
         columns = pl.ds(tile.column, self.tactic.tile_columns)
         for i, weights in enumerate(self.operands.weights):
             yield weights.codes.at[tile.expert, block, columns], self.weights_smem.at[stage, i]

@@ -51,14 +51,14 @@ class PackedLoop(MainLoop):
             for name, array in _per_group(operands.weights[0]).items()
         }
 
-    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         for i, weights in enumerate(self.operands.weights):
             # Each array, with the inputs and the columns that one of its entries covers.
             arrays = [("codes", weights.codes, decode.block_depth(weights.coding), _RUN_COLUMNS)]
             arrays += [(*item, weights.coding.group, 1) for item in _per_group(weights).items()]
             for name, source, inputs, columns in arrays:
                 target = self.weights_smem[name].at[stage, i]
-                down = pl.ds(lax.div(depth, jnp.int32(inputs)) if inputs else 0, target.shape[0])
+                down = pl.ds(lax.div(offset, jnp.int32(inputs)) if inputs else 0, target.shape[0])
                 across = pl.ds(lax.div(tile.column, jnp.int32(columns)), target.shape[1])
                 yield source.at[tile.expert, down, across], target
 

@@ -37,12 +37,12 @@ class SavedLoop(TransposedLoop):
     def scratch(cls, operands: Operands, tactic: Tactic, out_dtype: Any) -> dict[str, Any]:
         return super().scratch(operands, tactic, out_dtype) | {"staging_smem": None}
 
-    def weight_copies(self, tile: Tile, depth: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         """In as many pieces as a later step has, since a barrier counts the copies."""
         (weights,), width = self.operands.weights, self.tactic.tile_columns
         piece = width // len(self.operands.saved)
         for first in range(0, width, piece):
-            at = tile.expert, pl.ds(tile.column + first, piece), pl.ds(depth, CHUNK)
+            at = tile.expert, pl.ds(tile.column + first, piece), pl.ds(offset, CHUNK)
             yield weights.matrices.at[at], self.weights_smem.at[stage, pl.ds(first, piece)]
 
     @property

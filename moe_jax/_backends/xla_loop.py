@@ -1,4 +1,4 @@
-"""A loop over tiles, each with one expert's weights, whose gradient costs no more than it does."""
+"""`xla`'s loop over tiles, each with one expert's weights. Its gradient costs no more than it."""
 
 import functools
 from collections.abc import Callable

@@ -13,7 +13,7 @@ from pallas_kernels import Operands, Quantized, Transposed
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Static:
     """All that is known about a matmul when it is compiled."""
 
     inputs: int  # K. For fp8, with the zeros that fill its last block.
@@ -41,7 +41,7 @@ def launch_matmul(
     **options: Any,
 ) -> Any:
     """Launches a block for each tile of each column of tiles."""
-    layout = Layout(
+    static = Static(
         inputs=operands.x.shape[1],
         columns=operands.columns,
         kind="transposed" if isinstance(operands.weights[0], Transposed) else operands.coding.kind,
@@ -68,14 +68,9 @@ def launch_matmul(
         gpu=gpu,
         warps=tactic.warps,
         stages=tactic.stages,
-        layout=layout,
+        static=static,
         **options,
     )
-
-
-def output_shape(operands: Operands, tactic: Tactic) -> tuple[int, int]:
-    padded_rows = len(operands.table.expert) * tactic.tile_rows
-    return padded_rows if operands.group_starts is None else len(operands.x), operands.columns
 
 
 def _arrays_of(w: Any) -> tuple[jax.Array, ...]:
