@@ -218,8 +218,7 @@ def grouped_matmul(
     _checks.rows("M, the number of rows,", rows)
     dtype = common_dtype(lhs, rhs) if preferred_element_type is None else preferred_element_type
     _checks.float_dtype("preferred_element_type", dtype)
-    dtypes = _plain_dtypes(lhs=lhs, rhs=rhs) | {"the result": jnp.dtype(dtype).name}
-    stages = BACKENDS[choose_backend(backend, Problem(groups, dtypes, {"K": depth, "N": columns}))]
+    stages = BACKENDS[choose_backend(backend, _matmul_problem(lhs, rhs, jnp.dtype(dtype)))]
 
     def run(lhs: jax.Array, rhs: Matrix, sizes: jax.Array) -> jax.Array:
         return stages.grouped_matmul(lhs, rhs, _group_starts(sizes, rows), jnp.dtype(dtype))
@@ -228,6 +227,14 @@ def grouped_matmul(
         if 0 in (rows, depth, columns):
             return jnp.zeros((rows, columns), dtype)
         return shard_like(on_whole_arrays(run, lhs, rhs, sizes), lhs)
+
+
+def _matmul_problem(lhs: jax.Array, rhs: Matrix, result: jnp.dtype) -> Problem:
+    groups, depth, columns = rhs.shape
+    # Not float16: the backward kernels round the result's gradient, which might leave its range.
+    widens = lhs.dtype == jnp.bfloat16 and result == jnp.float32
+    dtypes = _plain_dtypes(lhs=lhs, rhs=rhs) | ({} if widens else {"the result": result.name})
+    return Problem(groups, dtypes, {"K": depth, "N": columns}, widens_result=widens)
 
 
 def _as_rows(array: jax.Array) -> jax.Array:

@@ -20,6 +20,8 @@ def obstacle(problem: Problem) -> str | None:
         return f"the kernels need an H100 or H200 (compute capability 9.0), not {device.name}"
     if reason := shared_obstacle(problem, ("bfloat16", "float16")):
         return reason
+    if problem.widens_result:
+        return "the kernels give a bfloat16 result for bfloat16 operands, not a float32 one"
     for name, width in problem.widths.items():
         if width % kernels.CHUNK:
             return f"the kernels need {name} to be a multiple of {kernels.CHUNK}, not {width}"

@@ -14,3 +14,4 @@ class Problem:
     dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of unquantised arrays.
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the matrices.
     formats: Mapping[str, WeightFormat | None] = dataclasses.field(default_factory=dict)
+    widens_result: bool = False  # Whether bfloat16 operands are to give a float32 result.

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from moe_jax import grouped_matmul
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, TRITON_CARD, on, with_reference
+from tests.support.targets import CARD, TRITON_CARD, TRITON_INTERPRETED, on, with_reference
 
 
 def check(backend, rows, sizes, depth=128, columns=192, dtype=jnp.bfloat16, meant_sizes=None):
@@ -58,6 +60,22 @@ def test_rows_after_the_last_group_are_zero_even_if_nan(backend):
 def test_no_rows(backend):
     y = grouped_matmul(normal(0, (0, 64)), normal(1, (2, 64, 64)), [0, 0], backend=backend)
     assert y.shape == (0, 64)
+
+
+@on("xla", TRITON_INTERPRETED, TRITON_CARD)
+def test_a_float32_result_is_not_rounded_to_the_operands_dtype(backend):
+    lhs, rhs, sizes = normal(0, (40, 128)), normal(1, (3, 128, 64)), jnp.array([7, 0, 30])
+    d_out = normal(2, (40, 64), jnp.float32)
+
+    def both_passes(multiply, *operands):
+        y, pull_back = jax.vjp(lambda *a: multiply(*a, sizes, None, jnp.float32), *operands)
+        return y, *pull_back(d_out)
+
+    actual = both_passes(functools.partial(grouped_matmul, backend=backend), lhs, rhs)
+    expected = both_passes(jax.lax.ragged_dot, lhs.astype(jnp.float32), rhs.astype(jnp.float32))
+    assert [array.dtype for array in actual] == [jnp.float32, jnp.bfloat16, jnp.bfloat16]
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair)
 
 
 def test_takes_ragged_dots_other_arguments():

@@ -68,6 +68,18 @@ def test_a_training_step_is_pipelined_on_the_best_tensor_cores(card):
         assert "st.global.v4" in kernel.ptx, kernel
 
 
+@every_card
+@slow
+def test_a_grouped_matmul_with_a_float32_result(card):
+    def multiply(*operands):
+        return moe_jax.grouped_matmul(*operands, None, jnp.float32, backend="triton")
+
+    shapes = spec(8192, 2048), spec(8, 2048, 2048), spec(8, dtype=jnp.int32)
+    (kernel,) = compile_kernels(card, multiply, *shapes)
+    assert (kernel.spill_bytes, kernel.warnings) == (0, [])
+    assert kernel.smem_bytes <= CARDS[card].smem_bytes
+
+
 def tf32_products(card, tokens, precision):
     with jax.default_matmul_precision(precision):
         matmuls = clean_matmuls(card, layer, *operands(tokens, jnp.float32))

@@ -79,6 +79,7 @@ def _matmul_forward(
 
 def _matmul_backward(kernels: Kernels, _: DTypeLike, kept: Any, d_out: jax.Array) -> Any:
     lhs, rhs, starts = kept
+    d_out = d_out.astype(lhs.dtype)
     d_lhs, d_rhs = grouped.backward(kernels, lhs, _expanded(rhs, d_out), starts, d_out)
     return d_lhs, _unless_frozen(rhs, d_rhs), None
 

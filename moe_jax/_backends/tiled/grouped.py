@@ -11,6 +11,8 @@ from moe_jax._quant.array import Matrix
 from moe_jax._tuning.tactics import Tactic, choose_tactic
 from pallas_kernels import Operands, TileTable, Transposed, members_of_tiles, table_from_sizes
 
+_FLOAT32_COLUMNS = 128  # Storing a wider tile in float32 spills registers on a B200.
+
 
 def forward(
     kernels: Kernels,
@@ -21,13 +23,21 @@ def forward(
     tactic: Tactic | None = None,
 ) -> jax.Array:
     sizes = jnp.diff(starts)
-    tactic = tactic or choose_tactic(choices_for(kernels, lhs, rhs), len(lhs))
+    tactic = tactic or _forward_tactic(kernels, lhs, rhs, dtype)
     table = table_from_sizes(sizes, len(lhs), tactic.tile_rows)
     group_of_row = jnp.arange(len(sizes)).repeat(sizes, total_repeat_length=len(lhs))
     rows, name = rows_for(kernels, rhs, lhs, group_of_row), "moe_grouped_matmul"
     return matmul(
         kernels, table, tactic, rows, [(rhs, None)], group_starts=starts, dtype=dtype, name=name
     ).values
+
+
+def _forward_tactic(kernels: Kernels, lhs: jax.Array, rhs: Matrix, dtype: DTypeLike) -> Tactic:
+    choices = choices_for(kernels, lhs, rhs)
+    tactic = choose_tactic(choices, len(lhs))
+    if dtype == jnp.float32 and tactic.tile_columns > _FLOAT32_COLUMNS:
+        return choices.tactic(tactic.form, _FLOAT32_COLUMNS)
+    return tactic
 
 
 def backward(
