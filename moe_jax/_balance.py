@@ -5,8 +5,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from moe_jax import _checks
+from moe_jax._promotion import with_standard_promotion
 
 
+@with_standard_promotion
 def update_selection_bias(
     bias: ArrayLike, tokens_per_expert: ArrayLike, rate: ArrayLike = 1e-3
 ) -> jax.Array:
@@ -23,7 +25,7 @@ def update_selection_bias(
     Returns:
       The new bias, in float32.
     """
-    bias = _checks.floats("bias", bias).astype(jnp.float32)
+    bias = _checks.float32s("bias", bias)
     loads = _checks.int32s("tokens_per_expert", tokens_per_expert)
     if bias.ndim == 0:
         raise ValueError("bias must have shape [..., E], but got a scalar.")

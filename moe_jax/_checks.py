@@ -69,6 +69,12 @@ def floats(name: str, value: Any) -> jax.Array:
     return result
 
 
+def float32s(name: str, value: Any) -> jax.Array:
+    """For small arrays that are only used in float32. Under x64, users' are float64 by default."""
+    result = array(name, value)
+    return (result if result.dtype == jnp.float64 else floats(name, result)).astype(jnp.float32)
+
+
 def int32s(name: str, value: Any) -> jax.Array:
     """Converts integers to int32. Those that do not fit saturate, so they stay out of range."""
     # NumPy's 64-bit integers must be narrowed before JAX wraps them.

@@ -18,6 +18,7 @@ from moe_jax._meshes import shard_like
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._parameters import SHARED, check_arrays, experts_in
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import common_dtype, is_quantized
 from moe_jax._settings import Settings
 
@@ -32,6 +33,7 @@ class Forward:
     def __post_init__(self) -> None:
         check_arrays(self.settings, self.arrays)
 
+    @with_standard_promotion
     def __call__(
         self, x: ArrayLike, mask: ArrayLike | None, routes: Routes | None, return_aux: bool
     ) -> jax.Array | tuple[jax.Array, Aux]:
@@ -79,6 +81,7 @@ class Forward:
         y = shard_like(y, x, last_axis=True)
         return (y, Aux(**per_token, **totals)) if return_aux else y
 
+    @with_standard_promotion
     def route(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         x, mask = self._masked(x, mask)
         if (layout := self.settings.layout) is not None and not layout.is_on_shard:
@@ -157,6 +160,6 @@ def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, jax.Array 
     ids = _checks.ids("routes' ids", routes[0], x)
     if routes[1] is None:
         return ids, None
-    weights = _checks.floats("routes' weights", routes[1])
+    weights = _checks.float32s("routes' weights", routes[1])
     _checks.shape("routes' weights", weights, ids.shape, "ids.shape")
     return ids, weights

@@ -25,10 +25,13 @@ from moe_jax._parallel.config import Parallel
 from moe_jax._parallel.dispatch.exchange import Routed
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.shard import apply_in_parallel
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import Matrix, QuantizedArray, checked_matrix, common_dtype, format_of
+from moe_jax._quant.format import WeightFormat
 from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
 
 
+@with_standard_promotion
 def route(
     logits: ArrayLike,
     top_k: int,
@@ -46,7 +49,8 @@ def route(
     Args:
       logits: [..., E].
       top_k: How many distinct experts a token gets.
-      rule: How logits become scores, and scores weights.
+      rule: How logits become scores, and scores weights. Its `weight_input` plays no part here:
+        pass that to `apply_experts`.
       bias: [E], added to the scores for the choice only. The weights do not see it.
       backend: "auto", "hopper", "triton", "xla" or "reference".
 
@@ -62,7 +66,7 @@ def route(
     check_rule(rule, experts, top_k)
     _checks.rows("tokens × top_k", math.prod(batch) * int(top_k))
     if bias is not None:
-        bias = _checks.floats("bias", bias).astype(jnp.float32)
+        bias = _checks.float32s("bias", bias)
         _checks.shape("bias", bias, (experts,), "[E]")
     stages = BACKENDS[choose_routing_backend(backend, Problem(experts))]
     shape = (*batch, top_k)
@@ -84,8 +88,13 @@ def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
         experts.num_experts,
         {"x": jnp.dtype(dtype).name} | _plain_dtypes(**matrices),
         {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
-        {name: format_of(w) for name, w in matrices.items()},
+        {name: _kernel_format(w) for name, w in matrices.items()},
     )
+
+
+def _kernel_format(w: Matrix) -> WeightFormat | None:
+    """XLA applies static input scales, so matrices may differ in those."""
+    return (found := format_of(w)) and dataclasses.replace(found, input_scale=False)
 
 
 def _plain_dtypes(**arrays: Matrix) -> dict[str, str]:
@@ -125,6 +134,7 @@ def apply_experts(
     return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, parallel)[0]
 
 
+@with_standard_promotion
 def apply_and_count(
     x: ArrayLike,
     ids: ArrayLike,
@@ -141,7 +151,7 @@ def apply_and_count(
     x = _checks.floats("x", x)
     _checks.last_axis("x", x, experts.hidden_size * _hidden_shards(layout), "H")
     ids = _checks.ids("ids", ids, x)
-    weights = None if weights is None else _checks.floats("weights", weights).astype(jnp.float32)
+    weights = None if weights is None else _checks.float32s("weights", weights)
     if weights is not None:
         _checks.shape("weights", weights, ids.shape, "ids.shape")
     _checks.flag("weight_input", weight_input)
@@ -183,6 +193,7 @@ class Pipeline:
         )
 
 
+@with_standard_promotion
 def grouped_matmul(
     lhs: ArrayLike,
     rhs: ArrayLike | QuantizedArray,

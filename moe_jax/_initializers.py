@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from moe_jax._parallel.layout import Layout, each_split, own_part
 from moe_jax._quant.array import Matrix, quantize_matrix
 from moe_jax._quant.format import WeightFormat
+from moe_jax._warnings import warn_once
 
 
 def unbox(value: Any) -> Any:
@@ -30,7 +31,21 @@ def one_expert(init: Initializer) -> Initializer:
     On the whole stack, `lecun_normal()` would count the experts as inputs. This way it is right
     both with and without `batch_axis=0`.
     """
-    return lambda key, shape, dtype: unbox(init(key, (1, *shape), dtype))[0]
+    return lambda key, shape, dtype: _draw_one(init, key, shape, dtype)[0]
+
+
+def _draw_one(
+    init: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike
+) -> tuple[jax.Array, Any]:
+    """One expert's array, and the wrapper that it came in, emptied so that no tracer leaks."""
+    box, wanted = init(key, (1, *shape), dtype), (1, *shape)
+    if (found := getattr(array := unbox(box), "shape", None)) != wanted:
+        raise ValueError(
+            f"An initialiser is called for one expert at a time, and must return shape {wanted}, "
+            f"but it gave {type(array).__name__ if found is None else found}. To use weights that "
+            "you have, assign them after building the layer."
+        )
+    return array[0], _rebox(box, None)
 
 
 def per_expert(init: Initializer, weight_format: WeightFormat | None) -> Initializer:
@@ -40,13 +55,18 @@ def per_expert(init: Initializer, weight_format: WeightFormat | None) -> Initial
         boxes = []
 
         def draw(key: jax.Array) -> Matrix:
-            boxes.append(init(key, (1, *shape[1:]), dtype))
-            array = unbox(boxes[-1])[0]
+            array, box = _draw_one(init, key, shape[1:], dtype)
+            boxes.append(box)
             return array if weight_format is None else quantize_matrix(array, weight_format)
 
         keys = jax.random.split(key, shape[0])
         # Quantised experts are drawn in turn, so that they never all exist in full precision.
         array = jax.vmap(draw)(keys) if weight_format is None else jax.lax.map(draw, keys)
+        if isinstance(names := _axis_names(boxes[0]), tuple) and len(names) != array.ndim:
+            raise ValueError(
+                f"An initialiser is partitioned as {names}, but the experts' array has shape "
+                f"{array.shape}. Name every axis, starting with the experts'."
+            )
         return _rebox(boxes[0], array)
 
     return stacked
@@ -73,7 +93,10 @@ def per_shard(
 
     def sharded(key: jax.Array, _: tuple[int, ...], dtype: DTypeLike) -> Any:
         def draw(key: jax.Array) -> Matrix:
-            array = one_expert(init)(key, whole_shape[1:], dtype)
+            array, box = _draw_one(init, key, whole_shape[1:], dtype)
+            names, own_names = _axis_names(box), layout.metadata(name).get("out_sharding")
+            if names and own_names and tuple(names) != own_names:
+                warn_once(f"moe_jax splits {name} as parallel says, {own_names}, not as {names}.")
             matrix = array if weight_format is None else quantize_matrix(array, weight_format)
             return jax.tree.map(lambda leaf: leaf[None], matrix)
 
@@ -96,16 +119,13 @@ def per_shard(
     return sharded
 
 
-def _rebox(box: Any, array: Matrix) -> Any:
+def _rebox(box: Any, array: Matrix | None) -> Any:
     if isinstance(box, nnx.VariableMetadata):
-        names, boxed = box.metadata.get("out_sharding"), dataclasses.replace(box, raw_value=array)
-    elif isinstance(box, linen.Partitioned):
-        names, boxed = box.names, box.replace_boxed(array)  # type: ignore[assignment]
-    else:
-        return array
-    if isinstance(names, tuple) and len(names) != array.ndim:
-        raise ValueError(
-            f"An initialiser is partitioned as {names}, but the experts' array has shape "
-            f"{array.shape}. Name every axis, starting with the experts'."
-        )
-    return boxed
+        return dataclasses.replace(box, raw_value=array)
+    return box.replace_boxed(array) if isinstance(box, linen.Partitioned) else array
+
+
+def _axis_names(box: Any) -> Any:
+    if isinstance(box, nnx.VariableMetadata):
+        return box.metadata.get("out_sharding")
+    return box.names if isinstance(box, linen.Partitioned) else None

@@ -68,7 +68,8 @@ class MoE(nnx.Module):
       bias_init: Initialises biases.
       param_metadata: Metadata by parameter name, such as
         `{"w_up": {"out_sharding": ("expert", None, None)}}`.
-      rngs: The source of the "params" keys.
+      rngs: The source of the "params" keys. By default `nnx.Rngs(0)`, so give one to a model's
+        layers, or they all start equal.
     """
 
     def __init__(

@@ -41,6 +41,10 @@ def parameters(
     metadata: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> dict[str, Parameter | None]:
     """Every weight that a layer can have, with None for those this one lacks."""
+    inits = {"kernel_init": kernel_init, "router_init": router_init, "bias_init": bias_init}
+    for name, init in (inits | {"down_init": down_init or kernel_init}).items():
+        if not callable(init):
+            raise TypeError(f"{name} must be a function of (key, shape, dtype), but got {init!r}.")
     hidden, experts = settings.hidden_size, settings.num_experts
     layout = settings.layout
     shared_sizes = {"H": hidden, "I": settings.shared_intermediate_size}

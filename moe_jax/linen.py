@@ -1,5 +1,6 @@
 """The layer as a Flax Linen module."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
@@ -15,6 +17,7 @@ from moe_jax._aux import Aux
 from moe_jax._experts import Experts
 from moe_jax._forward import Forward, Routes
 from moe_jax._initializers import unbox
+from moe_jax._layer import SelectionBias
 from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
@@ -23,21 +26,26 @@ from moe_jax._parameters import (
     initial_selection_bias,
     parameters,
 )
-from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray, abstract_matrix
+from moe_jax._quant.array import QuantizedArray, abstract_matrix
 from moe_jax._quant.format import FormatLike, WeightFormat
-from moe_jax._quant.variables import metadata_of
+from moe_jax._quant.variables import Frozen, metadata_of, stored_names
 from moe_jax._rule import DEFAULT_RULE, RoutingRule
 from moe_jax._settings import Settings
 
 __all__ = ["MoE"]
+
+# So that `nnx.bridge` turns these collections into the NNX module's variable types, and back.
+for _collection, _kind in ("router_state", SelectionBias), ("quantized", Frozen):
+    with contextlib.suppress(ValueError):  # Another library has the name.
+        nnx.register_variable_name(_collection, _kind)
 
 
 class MoE(nn.Module):
     """`moe_jax.MoE` for Linen, with the same settings, methods and parameter names.
 
     The selection bias is in the collection "router_state", and quantised weights are in
-    "quantized". Of `param_metadata`, Linen can hold
-    "out_sharding" and "mesh", which become an `nn.Partitioned`.
+    "quantized". Of `param_metadata`, Linen can hold "out_sharding" and "mesh", which become an
+    `nn.Partitioned`.
 
     >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2)
     >>> x = jnp.ones((5, 16))
@@ -112,8 +120,15 @@ class MoE(nn.Module):
             return _fields(init(self.make_rng("params"), shape, self.param_dtype))
 
         boxes: Any = self.variable("quantized", name, create, unbox=False).value
-        fields = {field: self._unbox(box) for field, box in boxes.items()}
-        return dataclasses.replace(abstract_matrix(shape[1:], weight_format), **fields)
+        field_of = {stored: field for field, stored in stored_names(weight_format).items()}
+        model = abstract_matrix(shape[1:], weight_format)
+        if boxes.keys() != (expected := _fields(model).keys()):
+            raise ValueError(
+                f"For {weight_format}, {name} must hold {sorted(expected)}, "
+                f"but it has {sorted(boxes)}."
+            )
+        fields = {field_of[stored]: self._unbox(box) for stored, box in boxes.items()}
+        return dataclasses.replace(model, **fields)
 
     def __call__(
         self,
@@ -148,8 +163,8 @@ def _partitioned(init: Initializer, name: str, metadata: Mapping[str, Any]) -> I
 
 
 def _fields(box: Any) -> dict[str, Any]:
-    """A `QuantizedArray`'s arrays by name, each partitioned to match `box` if that is."""
-    arrays = {field: getattr(unbox(box), field) for field in ARRAY_FIELDS}
+    """A `QuantizedArray`'s arrays by stored name, each partitioned to match `box` if that is."""
+    matrices = unbox(box)
 
     def partition(field: str, array: jax.Array) -> Any:
         if not isinstance(box, nn.Partitioned):
@@ -157,4 +172,8 @@ def _fields(box: Any) -> dict[str, Any]:
         names = metadata_of(field, array, {"out_sharding": box.names})["out_sharding"]
         return dataclasses.replace(box, value=array, names=names)
 
-    return {field: partition(field, array) for field, array in arrays.items() if array is not None}
+    return {
+        stored: partition(field, array)
+        for field, stored in stored_names(matrices.format).items()
+        if (array := getattr(matrices, field)) is not None
+    }

@@ -11,6 +11,7 @@ from moe_jax._backends import xla
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.tiled import Kernels, Stages, shared_obstacle
 from moe_jax._device import current_device
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._rule import RoutingRule
 
 
@@ -75,6 +76,7 @@ def route(
 
 
 @route.defjvp
+@with_standard_promotion
 def _route_jvp(top_k: int, rule: RoutingRule, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """Once the ids are chosen, the weights are a plain function of the logits."""
     ids, weights = route(*primals, top_k, rule)

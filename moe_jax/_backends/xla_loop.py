@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import with_trained, without_frozen
 from pallas_kernels import vary_like
 
@@ -24,6 +25,7 @@ def _pick(stacked: Any, index: jax.Array | int) -> Any:
     return jax.tree.map(lambda array: array[index], stacked)
 
 
+@with_standard_promotion
 def _forward(compute: Compute, experts: jax.Array, tiles: Any, weights: Any) -> jax.Array:
     def run(expert: jax.Array, tile: Any) -> jax.Array:
         return compute(tile, _pick(weights, expert))
@@ -35,6 +37,7 @@ def _forward(compute: Compute, experts: jax.Array, tiles: Any, weights: Any) -> 
     return lax.map(lambda item: lax.cond(item[0] >= 0, run, skip, *item), (experts, tiles))
 
 
+@with_standard_promotion
 def _backward(
     compute: Compute, operands: tuple[Any, ...], cotangents: jax.Array
 ) -> tuple[Any, ...]:

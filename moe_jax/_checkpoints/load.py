@@ -23,11 +23,13 @@ from moe_jax._experts import AXES, MATRICES
 from moe_jax._layer import MoE
 from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import NAMES
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import format_of
 from moe_jax._quant.variables import QuantizedWeight
 from moe_jax._settings import Settings
 
 
+@with_standard_promotion
 def load_layer(
     source: str | os.PathLike[str],
     layer: int,

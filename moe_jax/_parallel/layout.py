@@ -145,10 +145,11 @@ class Layout:
         return self.shard_map(lambda array: array, jax.P(), jax.P())(array)
 
     def by_expert(self, function: Callable[[Any], Any], stack: Any) -> Any:
-        """Applies `function` to each device's own experts, gathered whole."""
-        spec = jax.P(self.expert_axes or None)
+        """Applies `function` to each device's own experts of [..., E, K, N], gathered whole."""
+        layers = (None,) * (stack.ndim - 3)
+        spec = jax.P(*layers, self.expert_axes or None)
         if explicit := tuple(n for n in self.expert_axes if n in self.mesh.explicit_axes):
-            stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P(explicit)))
+            stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P(*layers, explicit)))
         elif self.mesh.explicit_axes:
             stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P()))
         return self.shard_map(function, spec, spec)(stack)

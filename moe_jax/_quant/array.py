@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax import _checks
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.format import WeightFormat, scheme_of
 from moe_jax._quant.rounding import activation_codes
 from moe_jax._quant.schemes import Parts
@@ -28,7 +29,7 @@ class QuantizedArray:
       scales: [..., groups along K, groups along N].
       zero_points: uint8, shaped like `scales`; for "int4" with zero points.
       global_scale: float32 [...]; for "nvfp4".
-      input_scale: float32 [...]; optional for "fp8", in place of a scale per token.
+      input_scale: float32 [...]; for "fp8" with `WeightFormat.input_scale`.
       format: How to read these.
       padding: Unused codes at the end of each column.
     """
@@ -83,9 +84,12 @@ def common_dtype(x: jax.Array, w: Matrix) -> jnp.dtype:
     return x.dtype if isinstance(w, QuantizedArray) else jnp.result_type(x, w)
 
 
+@with_standard_promotion
 def quantize_matrix(w: jax.Array, weight_format: WeightFormat) -> QuantizedArray:
     scheme = scheme_of(weight_format)
-    return pack_matrix(scheme.encode(w.astype(jnp.float32), scheme.block), weight_format)
+    result = pack_matrix(scheme.encode(w.astype(jnp.float32), scheme.block), weight_format)
+    input_scale = jnp.ones((), jnp.float32) if weight_format.input_scale else None
+    return dataclasses.replace(result, input_scale=input_scale)
 
 
 def pack_matrix(parts: Parts, weight_format: WeightFormat) -> QuantizedArray:
@@ -102,6 +106,7 @@ def abstract_matrix(shape: tuple[int, ...], weight_format: WeightFormat) -> Quan
     return jax.eval_shape(lambda w: quantize_matrix(w, weight_format), matrix)
 
 
+@with_standard_promotion
 def dequantize_matrix(w: QuantizedArray) -> jax.Array:
     scheme = scheme_of(w.format)
     codes = scheme.packing.unpack(w.codes)
@@ -149,8 +154,6 @@ def checked_matrix(name: str, value: Any) -> Matrix:
             f"{name}.codes must have shape [..., blocks, N, words], not {value.codes.shape}."
         )
     model = abstract_matrix(value.shape[-2:], value.format)
-    if value.format.name == "fp8" and value.input_scale is not None:
-        model = dataclasses.replace(model, input_scale=jnp.float32(1))
     for field in ARRAY_FIELDS:
         found = _describe(getattr(value, field), ())
         expected = _describe(getattr(model, field), value.shape[:-2])

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import EllipsisType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 
 from moe_jax import _checks
 from moe_jax._experts import MATRICES, Experts
@@ -56,6 +56,8 @@ def quantize(
         weight_format = WeightFormat(weight_format, group_size, zero_point)
     elif group_size is not ... or zero_point:
         raise ValueError("With a WeightFormat, set group_size and zero_point inside it.")
+    if weight_format.input_scale:
+        raise ValueError("Static input scales need calibration, which quantize does not do.")
 
     def convert(experts: Experts, run: Runner) -> Experts:
         changed: Any = {
@@ -71,6 +73,12 @@ def quantize(
         layout = dataclasses.replace(Settings.of(weights), weight_format=weight_format).layout
         experts = convert(weights.experts, layout.by_expert if layout else on_whole_arrays)
         return _with_experts(weights, experts, weight_format)
+    if isinstance(weights, nnx.Module | linen.Module | Mapping):
+        raise TypeError(
+            "weights must be an array, Experts or an NNX moe_jax.MoE, but got a "
+            f"{type(weights).__module__}.{type(weights).__name__}. Quantise each layer in turn; "
+            "docs/porting.md shows how for Linen."
+        )
     return _quantize_array("weights", weights, weight_format, on_whole_arrays)
 
 

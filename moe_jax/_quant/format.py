@@ -14,22 +14,26 @@ class WeightFormat:
     """A format's name with its options. Wherever one is taken, so is the name alone.
 
     >>> WeightFormat("int4")
-    WeightFormat(name='int4', group_size=128, zero_point=False)
+    WeightFormat(name='int4', group_size=128, zero_point=False, input_scale=False)
 
     Attributes:
       name: "fp8", "fp8_block", "int8", "int4", "mxfp4", "nvfp4" or "mxfp4_fp8".
       group_size: How many inputs share a scale, or None for all. "int4" takes 32, 64, 128 (the
         default) or None; the other formats each have their own.
       zero_point: For "int4", whether each group has a zero point rather than being symmetric.
+      input_scale: For "fp8", whether each matrix has a static scale for its input, rather than
+        one per token. Those come from a checkpoint; a new layer's are 1.
     """
 
     name: str
     group_size: int | EllipsisType | None = ...
     zero_point: bool = False
+    input_scale: bool = False
 
     def __post_init__(self) -> None:
         _checks.choice("The weight format", self.name, SCHEMES)
         _checks.flag("zero_point", self.zero_point)
+        _checks.flag("input_scale", self.input_scale)
         own_size = SCHEMES[self.name].block[0]
         if self.group_size is ...:
             object.__setattr__(self, "group_size", own_size)
@@ -44,6 +48,10 @@ class WeightFormat:
         if self.zero_point and self.name != "int4":
             raise ValueError(
                 f"Only int4 has zero points, but zero_point=True came with {self.name}."
+            )
+        if self.input_scale and self.name != "fp8":
+            raise ValueError(
+                f"Only fp8 has static input scales, but input_scale=True came with {self.name}."
             )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 _FLOAT32_BIAS, _FLOAT32_MANTISSA_BITS = 127, 23
-E8M0_BIAS = 127
+E8M0_BIAS, E8M0_NAN = 127, 255
 
 
 def exponent(x: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from moe_jax._quant.rounding import (
     E2M1,
     E4M3,
     E8M0_BIAS,
+    E8M0_NAN,
     activation_codes,
     decode_e2m1,
     encode_e2m1,
@@ -68,9 +69,12 @@ class Integers:
 
 
 def _encode_mxfp4(w: jax.Array, block: Block) -> Parts:
-    exponents = E2M1.shared_exponent(block_max(jnp.abs(w), block))
+    largest = block_max(jnp.abs(w), block)
+    exponents = E2M1.shared_exponent(largest)
     codes = encode_e2m1(w * spread(power_of_two(-exponents), block, w.shape))
-    return Parts(codes, (exponents + E8M0_BIAS).astype(jnp.uint8))
+    # e2m1 has no NaN, so the scale must say that a block was not finite.
+    scales = jnp.where(jnp.isfinite(largest), exponents + E8M0_BIAS, E8M0_NAN)
+    return Parts(codes, scales.astype(jnp.uint8))
 
 
 def _decode_mxfp4(parts: Parts, block: Block) -> jax.Array:

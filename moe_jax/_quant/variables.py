@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
+from moe_jax._quant.format import WeightFormat
 
 
 class Frozen(nnx.Variable[jax.Array]):
@@ -16,27 +17,34 @@ class Frozen(nnx.Variable[jax.Array]):
 class QuantizedWeight(nnx.Module):
     """Holds a `QuantizedArray` as one variable per array, so that each has its own sharding."""
 
-    codes: Frozen
-
     def __init__(self, value: QuantizedArray, metadata: Mapping[str, Any]) -> None:
         """`metadata` describes the matrices that `value` stands for."""
         self.format, self.padding = value.format, value.padding
-        for field in ARRAY_FIELDS:
+        for field, name in stored_names(value.format).items():
             array = getattr(value, field)
             own = None if array is None else Frozen(array, **metadata_of(field, array, metadata))
-            setattr(self, field, nnx.data(own))
+            setattr(self, name, nnx.data(own))
 
     def get_value(self) -> QuantizedArray:
-        members = (getattr(self, field) for field in ARRAY_FIELDS)
+        members = (getattr(self, name) for name in stored_names(self.format).values())
         arrays: list[Any] = [None if member is None else member.get_value() for member in members]
         return QuantizedArray(*arrays, format=self.format, padding=self.padding)
 
     def get_metadata(self) -> dict[str, Any]:
         """The metadata of the matrices, as the constructor took it."""
-        metadata = dict(self.codes.get_metadata())
+        metadata = dict(getattr(self, stored_names(self.format)["codes"]).get_metadata())
         if (names := metadata.get("out_sharding")) is not None:
             metadata["out_sharding"] = names[:-1]
         return metadata
+
+
+def stored_names(weight_format: WeightFormat) -> dict[str, str]:
+    """What checkpoints call each of `ARRAY_FIELDS`.
+
+    Two formats can have arrays of the same shapes, and Orbax converts dtypes. Only a name keeps one
+    from being restored as the other.
+    """
+    return {field: field for field in ARRAY_FIELDS} | {"codes": f"{weight_format.name}_codes"}
 
 
 def metadata_of(field: str, array: jax.Array, metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from moe_jax._activations import ActivationLike, resolve_activation
 from moe_jax._backends import TILED_BACKENDS, choose_tiled_backend
 from moe_jax._experts import Experts, checked_experts
 from moe_jax._functions import experts_problem
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._tuning import lookup
 from moe_jax._tuning.bench import Bench, OutOfTimeError
@@ -30,6 +31,7 @@ def _to_stderr(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+@with_standard_promotion
 def tune(
     experts: Experts,
     top_k: int,

@@ -1,5 +1,7 @@
 """Quantised checkpoints load with the values that their own libraries read from them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +16,10 @@ from .tiny import FAMILIES, QUANTIZED, edit_json, edit_settings, edit_tensors, r
 
 EXPERTS = "model.layers.0.mlp.experts."
 WITH_ZERO_POINTS = WeightFormat("int4", 32, zero_point=True)
+STATIC_FP8 = WeightFormat("fp8", input_scale=True)
 FORMATS = {
     "awq": WITH_ZERO_POINTS,
-    "compressed_fp8": WeightFormat("fp8"),
+    "compressed_fp8": STATIC_FP8,
     "compressed_fp8_block": WeightFormat("fp8_block"),
     "compressed_int4_channel": WeightFormat("int4", None),
     "compressed_int4_zeros": WITH_ZERO_POINTS,
@@ -27,7 +30,7 @@ FORMATS = {
     "gptq": WITH_ZERO_POINTS,
     "gptq_symmetric": WeightFormat("int4", None),
     "gptq_v2": WITH_ZERO_POINTS,
-    "modelopt_fp8": WeightFormat("fp8"),
+    "modelopt_fp8": STATIC_FP8,
     "modelopt_nvfp4": WeightFormat("nvfp4"),
     "modelopt_nvfp4_fused": WeightFormat("nvfp4"),
     "mxfp4": WeightFormat("mxfp4"),
@@ -119,7 +122,8 @@ def test_static_input_scales_are_kept_used_and_saved(copy, tmp_path):
     assert_has_values_of(layer, "compressed_fp8")
     assert layer.experts.w_down.input_scale.tolist() == [2**30, 2**31, 2**32]
 
-    graph, abstract = nnx.split(nnx.eval_shape(lambda: layer))
+    target = functools.partial(moe_jax.MoE, 64, 96, 3, 2, param_dtype=layer.param_dtype)
+    graph, abstract = nnx.split(nnx.eval_shape(lambda: target(weight_format=STATIC_FP8)))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", nnx.state(layer))
         checkpointer.wait_until_finished()

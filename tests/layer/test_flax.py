@@ -98,6 +98,27 @@ def test_initialisers_see_one_experts_fan_in(batch_axis):
     assert not np.array_equal(layer.w_up[...], layer.w_gate[...])
 
 
+@pytest.mark.parametrize(
+    ("init", "message"),
+    [
+        (lambda *_: jnp.ones((4, 8, 6)), r"shape \(1, 8, 6\), but it gave \(4, 8, 6\)"),
+        (lambda *_: nnx.initializers.lecun_normal(), "but it gave function"),
+        (None, "kernel_init must be a function"),
+    ],
+    ids=["all the experts", "no array", "none"],
+)
+def test_a_bad_initialiser_is_refused(init, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MoE(8, 6, 4, 2, kernel_init=init)
+
+
+def test_building_leaks_no_tracer():
+    init = nn.with_partitioning(nn.initializers.lecun_normal(), ("expert", None, None))
+    with jax.checking_leaks():
+        assert MoE(8, 6, 4, 2).w_up.shape == (4, 8, 6)
+        moe_jax.linen.MoE(8, 6, 4, 2, kernel_init=init).init(jax.random.key(0), X)
+
+
 def test_down_init_sets_only_the_down_matrices():
     layer = MoE(8, 6, 4, 2, **FULL, down_init=nnx.initializers.zeros)
     assert not layer.w_down[...].any()

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import moe_jax
+from moe_jax._warnings import warn_once
 from tests.support.data import assert_close, normal
 from tests.support.meshes import make_mesh, parallel_over, roles_of
 
@@ -124,7 +125,7 @@ def test_a_checkpoint_restores_onto_another_mesh(tmp_path):
         checkpointer.save(tmp_path / "layer", nnx.state(saved))
         checkpointer.wait_until_finished()
         restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", abstract_state))
-    assert restored.w_up.codes[...].sharding.spec == jax.P("expert", None, "tensor", None)
+    assert restored.w_up.nvfp4_codes[...].sharding.spec == jax.P("expert", None, "tensor", None)
     assert_close(restored(x), saved(x))
 
 
@@ -152,4 +153,35 @@ def test_all_state_is_on_the_mesh_and_quantising_keeps_it_there(axis_type, caplo
     assert {len(leaf.devices()) for leaf in jax.tree.leaves(small)} == {4}
     assert not caplog.messages
     expected = moe_jax.quantize(moe_jax.MoE(*sizes), "int8")
-    np.testing.assert_array_equal(small.w_down.codes[...], expected.w_down.codes[...])
+    np.testing.assert_array_equal(small.experts.w_down.codes, expected.experts.w_down.codes)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
+def test_quantising_stacked_layers_keeps_the_experts_split(axis_type):
+    def stack(parallel):
+        def build(key):
+            return moe_jax.MoE(64, 64, 4, 2, parallel=parallel, rngs=nnx.Rngs(key))
+
+        keys = jax.random.split(jax.random.key(0), 3)
+        return nnx.vmap(build, transform_metadata={nnx.PARTITION_NAME: None})(keys)
+
+    with jax.set_mesh(make_mesh(axis_type, expert=2)):
+        codes = moe_jax.quantize(
+            stack(moe_jax.Parallel(expert_axis="expert")), "int8"
+        ).experts.w_up.codes
+    assert codes.addressable_shards[0].data.shape[:2] == (3, 2)
+    np.testing.assert_array_equal(codes, moe_jax.quantize(stack(None), "int8").experts.w_up.codes)
+
+
+@pytest.mark.parametrize(
+    ("names", "count"), [(("expert", None, None), 0), ((None, "expert", None), 3)]
+)
+def test_an_initialisers_own_split_gives_way_with_a_warning(caplog, names, count):
+    warn_once.cache_clear()
+    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), names)
+    layer = nnx.eval_shape(
+        lambda: moe_jax.MoE(*SIZES, kernel_init=init, parallel=parallel_over(expert=2))
+    )
+    assert layer.w_up.get_metadata()["out_sharding"] == ("expert", None, None)
+    assert len(caplog.messages) == count

@@ -12,7 +12,7 @@ import pytest
 import moe_jax
 from moe_jax import WeightFormat, dequantize, quantize
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.formats import every_format
+from tests.support.formats import every_format, with_input_scale
 from tests.support.targets import TRITON, assume_h100, on, with_reference
 
 ROUNDS_ACTIVATIONS = "fp8", "fp8_block", "mxfp4_fp8"
@@ -48,7 +48,7 @@ def test_grouped_matmul_multiplies_the_documented_values(backend, weight_format)
 def test_a_static_input_scale_replaces_the_per_token_one(backend):
     lhs, sizes = np.asarray(normal(0, (4, 64), jnp.float32)), jnp.array([2, 2])
     scales = np.array([2**-9, 0.3], np.float32)  # The first saturates.
-    rhs = dataclasses.replace(quantize(normal(1, (2, 64, 8)), "fp8"), input_scale=scales)
+    rhs = with_input_scale(quantize(normal(1, (2, 64, 8)), "fp8"), scales)
     per_row = scales.repeat(2)[:, None]
     expected = jax.lax.ragged_dot(e4m3(lhs / per_row) * per_row, dequantize(rhs), sizes)
     assert_close(moe_jax.grouped_matmul(lhs, rhs, sizes, backend=backend), expected)

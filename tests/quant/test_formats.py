@@ -125,6 +125,14 @@ def test_zeros_and_a_huge_outlier(weight_format):
     assert back[2, 5, 5] == pytest.approx(1e38, rel=0.25)
 
 
+@every_format
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_under_jit_a_weight_that_is_not_finite_stays_visible(weight_format, bad):
+    w = np.ones((64, 8), np.float32)
+    w[0, 0] = bad
+    assert not np.isfinite(jax.jit(lambda w: dequantize(quantize(w, weight_format)))(w)[0, 0])
+
+
 @settings(max_examples=12)
 @given(st.sampled_from(FORMATS), st.lists(st.integers(1, 3), max_size=2), st.integers(1, 200))
 def test_any_shape_comes_back_near_itself(weight_format, stack, depth):

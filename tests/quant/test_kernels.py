@@ -12,7 +12,7 @@ from moe_jax import WeightFormat, dequantize, quantize
 from moe_jax._quant.array import pack_matrix, rounds_activations
 from moe_jax._quant.schemes import SCHEMES, Parts
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.formats import every_format, name_of
+from tests.support.formats import every_format, name_of, with_input_scale
 from tests.support.targets import CARD, TRITON, TRITON_CARD, interpreted, kernels_of, on, on_kernels
 
 
@@ -60,7 +60,7 @@ def test_static_input_scales(backend, static):
     experts = quantize(random_experts(2, 192, 64, bias=True), "fp8")
     for i, name in enumerate(static):  # The first expert's saturate.
         scales = jnp.array([2**-9, 0.3]) * (1 + i / 3)
-        matrix = dataclasses.replace(getattr(experts, name), input_scale=scales)
+        matrix = with_input_scale(getattr(experts, name), scales)
         experts = dataclasses.replace(experts, **{name: matrix})
     check(backend, experts, 9)
 

@@ -10,6 +10,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import MoE, dequantize, quantize
+from tests.stored.cases import variables_of
 from tests.support.data import assert_close, normal
 from tests.support.formats import every_format
 
@@ -28,11 +29,47 @@ def test_orbax_restores_into_a_layer_that_never_had_full_weights(tmp_path, weigh
     np.testing.assert_array_equal(restored(X), layer(X))
 
 
+def test_one_format_cannot_be_restored_as_another_with_the_same_shapes(tmp_path):
+    layer, other = MoE(*SIZES, weight_format="mxfp4"), moe_jax.WeightFormat("int4", 32)
+    target = nnx.state(nnx.eval_shape(lambda: MoE(*SIZES, weight_format=other)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "layer", nnx.state(layer))
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="int4_codes"):
+            checkpointer.restore(tmp_path / "layer", target)
+    with pytest.raises(ValueError, match=r"must hold .*int4_codes.* has .*mxfp4_codes"):
+        moe_jax.linen.MoE(*SIZES, weight_format=other).apply(variables_of(layer), X)
+
+
+def test_flaxs_bridge_uses_linens_collections():
+    settings = {"weight_format": "int8", "use_selection_bias": True}
+    bridged, own = (
+        nnx.bridge.to_linen(MoE, *SIZES, **settings),
+        moe_jax.linen.MoE(*SIZES, **settings),
+    )
+    variables = jax.eval_shape(bridged.init, jax.random.key(0), X)
+    assert variables.keys() == jax.eval_shape(own.init, jax.random.key(0), X).keys()
+
+
+@pytest.mark.parametrize(
+    ("weights", "weight_format", "message"),
+    [
+        (moe_jax.linen.MoE(*SIZES), "int8", "an NNX moe_jax.MoE, but got a moe_jax.linen.MoE"),
+        ({"params": {}}, "int8", "Quantise each layer"),
+        (X, moe_jax.WeightFormat("fp8", input_scale=True), "need calibration"),
+    ],
+    ids=["linen", "variables", "static scales"],
+)
+def test_what_cannot_be_quantised(weights, weight_format, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        quantize(weights, weight_format)
+
+
 def test_stored_names():
     state = nnx.to_pure_dict(nnx.state(MoE(*SIZES, weight_format="nvfp4"), moe_jax.Frozen))
     assert set(state) == {"w_gate", "w_up", "w_down"}
     assert {name: (array.dtype.name, array.shape) for name, array in state["w_up"].items()} == {
-        "codes": ("uint32", (4, 1, 96, 8)),
+        "nvfp4_codes": ("uint32", (4, 1, 96, 8)),
         "scales": ("float8_e4m3fn", (4, 4, 96)),
         "global_scale": ("float32", (4,)),
     }
@@ -83,9 +120,9 @@ def test_each_array_gets_its_own_sharding(axis_type):
         grouped = MoE(64, 128, 4, 2, param_metadata=metadata, weight_format="mxfp4")
         per_channel = quantize(layer, "int8")
         back = dequantize(per_channel)
-    assert grouped.w_down.codes[...].sharding.spec == jax.P(None, "model", None, None)
+    assert grouped.w_down.mxfp4_codes[...].sharding.spec == jax.P(None, "model", None, None)
     assert grouped.w_down.scales[...].sharding.spec == jax.P(None, "model", None)
-    assert per_channel.w_down.codes[...].sharding.spec == jax.P(None, "model", None, None)
+    assert per_channel.w_down.int8_codes[...].sharding.spec == jax.P(None, "model", None, None)
     assert per_channel.w_down.scales[...].is_fully_replicated
     assert back.w_down[...].sharding.spec == jax.P(None, "model", None)
 
@@ -95,7 +132,7 @@ def test_linen_holds_the_same_arrays():
     module = moe_jax.linen.MoE(*SIZES, weight_format="nvfp4", kernel_init=init)
     variables = module.init(jax.random.key(0), normal(0, (1, 64)))
     assert nn.get_partition_spec(variables)["quantized"]["w_up"] == {
-        "codes": jax.P("expert", None, "mlp", None),
+        "nvfp4_codes": jax.P("expert", None, "mlp", None),
         "scales": jax.P("expert", None, "mlp"),
         "global_scale": jax.P("expert"),
     }

@@ -24,6 +24,7 @@ _OPTIONS = {
     "every_parameter": _EVERY_PARAMETER,
     "ungated": {"activation": "relu2", "use_bias": True},
     "int4_per_output": {"weight_format": moe_jax.WeightFormat("int4", group_size=None)},
+    "fp8_static": {"weight_format": moe_jax.WeightFormat("fp8", input_scale=True)},
     **{name_of(each).replace("+", "_"): {"weight_format": each} for each in FORMATS},
 }
 SETTINGS = {name: SIZES | {"param_dtype": jnp.bfloat16} | own for name, own in _OPTIONS.items()}

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from moe_jax import WeightFormat
@@ -8,6 +10,11 @@ FORMATS = [*map(WeightFormat, SCHEMES), WeightFormat("int4", group_size=32, zero
 
 def name_of(weight_format):
     return weight_format.name + "+zero" * weight_format.zero_point
+
+
+def with_input_scale(fp8_matrices, scales):
+    static = WeightFormat("fp8", input_scale=True)
+    return dataclasses.replace(fp8_matrices, input_scale=scales, format=static)
 
 
 every_format = pytest.mark.parametrize("weight_format", FORMATS, ids=name_of)

@@ -10,6 +10,7 @@ from moe_jax._activations import Activation
 from moe_jax._backends.tiled import forward, grouped, training
 from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._experts import Experts
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import Matrix, expand, is_quantized
 from moe_jax._tuning.plan import Plan
 from pallas_kernels import vary_like
@@ -45,6 +46,7 @@ def _experts_alone(*arguments: Any) -> jax.Array:
     return forward.apply_experts(*for_inference)
 
 
+@with_standard_promotion
 def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
     kernels, x, ids, weights, experts, activation, weight_input, _, training_plan = arguments
     arrays = x, ids, weights, experts
@@ -54,6 +56,7 @@ def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
     return y, (arrays, saved)
 
 
+@with_standard_promotion
 def _experts_backward(
     kernels: Kernels,
     activation: Activation,
@@ -71,12 +74,14 @@ def _experts_backward(
     return dx, None, d_weights, _unless_frozen(experts, d_experts)
 
 
+@with_standard_promotion
 def _matmul_forward(
     kernels: Kernels, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike
 ) -> tuple[jax.Array, Any]:
     return grouped.forward(kernels, lhs, rhs, starts, dtype), (lhs, rhs, starts)
 
 
+@with_standard_promotion
 def _matmul_backward(kernels: Kernels, _: DTypeLike, kept: Any, d_out: jax.Array) -> Any:
     lhs, rhs, starts = kept
     d_out = d_out.astype(lhs.dtype)

@@ -44,5 +44,5 @@ def _read_blocks(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray:
 
 
 DYNAMIC = Encoding(WeightFormat("fp8"), "weight", _read_dynamic)
-STATIC = Encoding(WeightFormat("fp8"), "weight", _read_static)
+STATIC = Encoding(WeightFormat("fp8", input_scale=True), "weight", _read_static)
 BLOCKS = Encoding(WeightFormat("fp8_block"), "weight", _read_blocks)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax._indexing import take
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.schemes import RowRounding
 
 _MIN_ROUND_ROWS = 8192
@@ -88,5 +89,6 @@ def _move_as_fp8(move: Move, rounding: RowRounding, x: jax.Array) -> jax.Array:
 
 
 @_move_as_fp8.defjvp
+@with_standard_promotion
 def _straight_through(move: Move, rounding: RowRounding, primals: Any, tangents: Any) -> Any:
     return _move_as_fp8(move, rounding, *primals), move(*tangents)

@@ -15,6 +15,7 @@ from jax import lax
 from moe_jax._parallel.dispatch.exchange import Exchange, Routed, reach, round_rows
 from moe_jax._parallel.dispatch.ragged_collective import ragged_all_to_all
 from moe_jax._parallel.dispatch.slots import Slots
+from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import with_trained, without_frozen
 
 SENDS_PADDING, RETURNS_SUMS = False, False
@@ -77,6 +78,7 @@ class _Round:
         return ragged_all_to_all(rows, into, *own, self._plan.exchange.axes)
 
 
+@with_standard_promotion
 def _forward(plan: _Plan, counts: jax.Array, outgoing: Routed, experts: Any) -> jax.Array:
     def run_round(moves: _Round, returned: jax.Array) -> jax.Array:
         arrived = plan.exchange.send(moves.out, outgoing)
@@ -85,6 +87,7 @@ def _forward(plan: _Plan, counts: jax.Array, outgoing: Routed, experts: Any) -> 
     return plan.loop(counts, run_round, jnp.zeros_like(outgoing.x))
 
 
+@with_standard_promotion
 def _backward(plan: _Plan, operands: Any, d_returned: jax.Array) -> Any:
     """JAX cannot reverse a loop of unknown length. This repeats each round, and reverses that."""
     counts, outgoing, experts = operands

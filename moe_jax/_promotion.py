@@ -1,0 +1,17 @@
+"""Shields the library's own arithmetic from a user's stricter promotion rules."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+
+
+def with_standard_promotion[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """For public entry points, and for derivative rules, which JAX traces after those return."""
+
+    @functools.wraps(function)
+    def shielded(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return shielded
