@@ -19,6 +19,7 @@ def in_two_processes(name, *flags):
     return processes.outputs_of(started)[0][0]
 
 
+@pytest.mark.slow
 def test_the_dispatch_benchmark_in_two_processes(tmp_path):
     in_two_processes("dispatch", "--ep=4", "--routing=static", f"--output={tmp_path}/rows.json")
     rows = json.loads((tmp_path / "rows.json").read_text())

@@ -101,7 +101,7 @@ def through_stack(layer, x):
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("weight_format", [None, "mxfp4"])
+@pytest.mark.parametrize("weight_format", [None, pytest.param("mxfp4", marks=pytest.mark.slow)])
 def test_scan_does_not_copy_a_layers_weights(weight_format):
     stack = make_stack(weight_format=weight_format)
     layer = nnx.eval_shape(lambda: make_layer(weight_format=weight_format))
