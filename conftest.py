@@ -1,5 +1,6 @@
 """Settings that must be made before JAX starts, for the tests and the doctests."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,7 @@ if not (Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()):  # The se
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the card.
 os.environ.setdefault("XLA_FLAGS", _xla_flags)
 os.environ["MOE_JAX_TUNING"] = "off"  # Or the developer's own table would choose the tactics.
+gc.set_threshold(20_000, 20, 20)  # Tracing makes many objects, and little garbage.
 
 import jax  # noqa: E402
 

@@ -65,7 +65,8 @@ def nvfp4(outputs, inputs):
         (nvfp4, {"quant_algo": "NVFP4"}),
     ],
 )
-def test_peak_memory(tmp_path, members, quantization):
+def test_peak_memory(tmp_path, monkeypatch, members, quantization):
+    monkeypatch.delenv("XLA_FLAGS")  # With the optimiser off, arrays this large take minutes.
     config = json.loads((FAMILIES / "mixtral/original/config.json").read_bytes())
     config.update(hidden_size=HIDDEN, intermediate_size=WIDTH, num_local_experts=EXPERTS)
     (tmp_path / "config.json").write_text(

@@ -3,8 +3,10 @@
 Needs JAX's CUDA wheels but no driver. Not thread-safe: Mosaic's dumps are set in the environment.
 """
 
+import contextlib
 import dataclasses
 import hashlib
+import math
 import os
 import re
 import sys
@@ -94,7 +96,7 @@ def compile_for_h100(function, *args, axis_type=None, is_sharded=False):
             # Prefer the wheel's ptxas, whose version is locked, to the system's.
             "PATH": os.pathsep.join([str(Path(mosaic_core.cuda_root, "bin")), *os.get_exec_path()]),
         }
-        with mock.patch.dict(os.environ, environment), assume_h100():
+        with mock.patch.dict(os.environ, environment), assume_h100(), _never_stored():
             # The lambda is new each time, so no cached executable can answer.
             traced = jax.jit(lambda *xs: function(*xs)).trace(*shapes)
             with jax.default_device(device):
@@ -115,6 +117,18 @@ def assert_clean(report, *names):
         assert (kernel.spill_bytes, kernel.warnings) == (0, []), kernel.name
         # ptxas may move a read-only load above the wait for the kernel that writes its data.
         assert "ld.global.nc" not in kernel.ptx
+
+
+@contextlib.contextmanager
+def _never_stored():
+    """Keeps a program out of JAX's persistent cache, so that every run really compiles it."""
+    option = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, option)
+    jax.config.update(option, math.inf)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _salt_kernel_hashes(lowered):
