@@ -66,7 +66,7 @@ def nvfp4(outputs, inputs):
     ],
 )
 def test_peak_memory(tmp_path, monkeypatch, members, quantization):
-    monkeypatch.delenv("XLA_FLAGS")  # With the optimiser off, arrays this large take minutes.
+    monkeypatch.delenv("XLA_FLAGS")  # With the optimiser off, loading this much is slow.
     config = json.loads((FAMILIES / "mixtral/original/config.json").read_bytes())
     config.update(hidden_size=HIDDEN, intermediate_size=WIDTH, num_local_experts=EXPERTS)
     (tmp_path / "config.json").write_text(
