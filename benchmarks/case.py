@@ -20,6 +20,7 @@ from benchmarks.workload import Route, Workload
 from moe_jax._activations import resolve_activation
 from moe_jax._backends import TILED_BACKENDS
 from moe_jax._functions import Pipeline
+from moe_jax._logits import logits_of
 from moe_jax._measure import trial
 from moe_jax._measure.rotation import Reads, bytes_in, calls_that_fit
 from moe_jax._measure.timer import Timing
@@ -71,7 +72,7 @@ class Case:
         top_k = self._workload.top_k
 
         def router(x: jax.Array, w: jax.Array) -> tuple[jax.Array, ...]:
-            logits = _logits(x, w)
+            logits = logits_of(x, w)
             return logits, *moe_jax.route(logits, top_k, backend=self.backend)
 
         name = f"router at {self.tokens} tokens"
@@ -122,7 +123,7 @@ class Case:
         return step(self._x.astype(jnp.float32), *self._routes[-1], self.make_experts())
 
     def _route(self, x: jax.Array, w: jax.Array) -> Route:
-        ids, weights = moe_jax.route(_logits(x, w), self._workload.top_k, backend=self.backend)
+        ids, weights = moe_jax.route(logits_of(x, w), self._workload.top_k, backend=self.backend)
         return ids, weights if self._workload.has_final_scale else None
 
     def _moe_jax(self, backend: str, plan: Plan | None) -> trial.Layer:
@@ -189,10 +190,6 @@ class Case:
         share = down_share if part == "down" else 1 - down_share
         work: Any = {"flops": result.flops * share, "nbytes": result.nbytes * share}
         return dataclasses.replace(result, microseconds=result.by_kernel[f"moe_{part}"], **work)
-
-
-def _logits(x: jax.Array, w: jax.Array) -> jax.Array:
-    return jnp.dot(x, w, preferred_element_type=jnp.float32)
 
 
 def _peak_bytes(function: Callable[..., Any], *arguments: Any) -> int | None:

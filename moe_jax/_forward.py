@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from moe_jax import _checks
 from moe_jax._activations import resolve_activation
@@ -14,6 +14,7 @@ from moe_jax._aux import Aux, measure
 from moe_jax._backends import reference, xla
 from moe_jax._experts import Experts
 from moe_jax._functions import apply_and_count, route
+from moe_jax._logits import logits_of
 from moe_jax._meshes import shard_like
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.tokens import over_tokens
@@ -111,7 +112,7 @@ class Forward:
 
     def _logits(self, x: jax.Array) -> jax.Array:
         dtype = self.settings.router_dtype
-        logits = _dot_as(dtype, x, self.arrays["w_router"])
+        logits = logits_of(x, self.arrays["w_router"], dtype)
         if "b_router" in self.arrays:
             logits += self.arrays["b_router"].astype(dtype)
         return logits
@@ -134,21 +135,12 @@ class Forward:
         expert = self._cast(experts_in(self.arrays, SHARED))
         y = mlp(x, expert, resolve_activation(self.settings.activation))
         if self.settings.use_shared_gate:
-            y *= jax.nn.sigmoid(_dot_as(jnp.float32, x, self.arrays["shared_w_router"]))
+            y *= jax.nn.sigmoid(logits_of(x, self.arrays["shared_w_router"]))
         return y
 
 
 def _only_tokens(mask: jax.Array | None, array: jax.Array, padding: int) -> jax.Array:
     return array if mask is None else jnp.where(mask[..., None], array, padding)
-
-
-def _dot_as(dtype: DTypeLike, x: jax.Array, w: jax.Array) -> jax.Array:
-    """`x @ w` with the full precision of `dtype`: near ties, rounding changes the routing."""
-    # Products of equal 16-bit types are exact in float32, so those need no slow float32 matmul.
-    if not (x.dtype == w.dtype and jnp.dtype(dtype) == jnp.float32):
-        x, w = x.astype(dtype), w.astype(dtype)
-    precision = "highest" if x.dtype == jnp.float32 else None
-    return jnp.dot(x, w, precision=precision, preferred_element_type=jnp.float32).astype(dtype)
 
 
 def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:

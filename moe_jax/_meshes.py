@@ -16,8 +16,7 @@ def on_whole_arrays(function: Callable[..., Any], *operands: Any) -> Any:
 
     XLA cannot split a kernel among devices, and an explicitly sharded array cannot be sorted.
     """
-    mesh = _mesh_of(operands)
-    axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    mesh, axes = _mesh_of(operands), global_axes(*operands)
     if not axes:
         return function(*operands)
     if (devices := math.prod(mesh.shape[axis] for axis in axes)) > 1:
@@ -44,6 +43,12 @@ def shard_like(array: jax.Array, model: jax.Array, *, last_axis: bool = False) -
         return array
     spec = tuple(sharding.spec)[: model.ndim if last_axis else model.ndim - 1]
     return jax.reshard(array, NamedSharding(sharding.mesh, jax.P(*spec)))
+
+
+def global_axes(*operands: Any) -> set[str]:
+    """The axes of the operands' mesh that no `shard_map` has made manual."""
+    mesh = _mesh_of(operands)
+    return set(mesh.axis_names) - set(mesh.manual_axes)
 
 
 def _mesh_of(operands: Any) -> AbstractMesh:
