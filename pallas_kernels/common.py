@@ -51,7 +51,7 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def divide_up(dividend: jax.Array, divisor: int) -> jax.Array:
+def divide_up(dividend: jax.Array, divisor: jax.Array | int) -> jax.Array:
     return lax.div(dividend + (divisor - 1), jnp.int32(divisor))
 
 
@@ -88,3 +88,11 @@ def iota(size: int, vector: int = 1) -> jax.Array:
 
 def full(shape: tuple[int, ...], value: jax.Array | float, layout: Layout) -> jax.Array:
     return plgpu.layout_cast(jnp.full(shape, value), layout)
+
+
+def bits_of(floats: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(floats, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)

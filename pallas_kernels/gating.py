@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
-from pallas_kernels.common import Ref, full, round_up
+from pallas_kernels.common import Ref, bits_of, from_bits, full, round_up
 from pallas_kernels.launch import launch
 
 _WARPS, _LANES = 4, 32
@@ -19,6 +19,7 @@ _ROW_PER_WARP = plgpu.Layout.TILED(
 # Candidates are at least `_WORST`, so one that is ruled out never wins, even against a NaN.
 _WORST = float(jnp.finfo(jnp.float32).min)
 _RULED_OUT = float("-inf")
+_LEAST = -(2**31)  # Below every rank, since -0.0 ranks as 0.0.
 
 
 @functools.partial(
@@ -82,8 +83,22 @@ def _spread(per_token: jax.Array, width: int) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_token, (_WARPS, width), (0,)), _ROW_PER_WARP)
 
 
+def _in_order(bits: jax.Array) -> jax.Array:
+    """From a float's sign and magnitude to an integer that ranks as it does, or back."""
+    return jnp.where(bits < 0, _LEAST - bits, bits)
+
+
+def _rank(x: jax.Array) -> jax.Array:
+    """A warp reduces integers in one instruction, and floats in five rounds."""
+    return _in_order(bits_of(x))
+
+
+def _max(x: jax.Array) -> jax.Array:
+    return from_bits(_in_order(_rank(x).max(1)))
+
+
 def _log_softmax(x: jax.Array) -> jax.Array:
-    x -= _spread(x.max(1), x.shape[1])
+    x -= _spread(_max(x), x.shape[1])
     return x - _spread(jnp.log(jnp.exp(x).sum(1)), x.shape[1])
 
 
@@ -95,9 +110,10 @@ def _at_least_worst(x: jax.Array) -> jax.Array:
     return jnp.where(x > _WORST, x, _WORST)
 
 
-def _argmax(x: jax.Array) -> jax.Array:
-    width = x.shape[1]
-    return jnp.where(x == _spread(x.max(1), width), _iota(width, axis=1), width).min(1)
+def _argmax(rank: jax.Array) -> jax.Array:
+    width = rank.shape[1]
+    # The least index, by way of `max`: Mosaic has no single instruction for `min`.
+    return -jnp.where(rank == _spread(rank.max(1), width), -_iota(width, axis=1), -width).max(1)
 
 
 def _keep_best_groups(merit: jax.Array, size: int, groups: int, keep: int) -> jax.Array:
@@ -108,15 +124,15 @@ def _keep_best_groups(merit: jax.Array, size: int, groups: int, keep: int) -> ja
 
     def rate_group(g: jax.Array, group_merit: jax.Array) -> jax.Array:
         members = jnp.where(group == g, merit, _RULED_OUT)
-        total = members.max(1)
+        total = _max(members)
         if size > 1:
-            is_best = expert == _spread(_argmax(members), width)
-            total += jnp.where(is_best, _RULED_OUT, members).max(1)
+            is_best = expert == _spread(_argmax(_rank(members)), width)
+            total += _max(jnp.where(is_best, _RULED_OUT, members))
         return jnp.where(group == g, _at_least_worst(_spread(total, width)), group_merit)
 
     def keep_group(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         group_merit, kept = state
-        wins = group == lax.div(_spread(_argmax(group_merit), width), jnp.int32(size))
+        wins = group == lax.div(_spread(_argmax(_rank(group_merit)), width), jnp.int32(size))
         return jnp.where(wins, _RULED_OUT, group_merit), jnp.where(wins, merit, kept)
 
     nobody = _filled(width, jnp.float32(_RULED_OUT))
@@ -132,16 +148,17 @@ def _pick(
     expert, slot = _iota(width, axis=1), _iota(slots, axis=1)
 
     def pick_next(j: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        merit, ids, log_weights = state
-        winner = _argmax(merit)
+        rank, ids, log_weights = state
+        winner = _argmax(rank)
         wins = expert == _spread(winner, width)
-        log_weight = jnp.where(wins, log_score, 0.0).sum(1)
+        # The only term of this sum is the winner's.
+        log_weight = from_bits(jnp.where(wins, bits_of(log_score), 0).sum(1))
         return (
-            jnp.where(wins, _RULED_OUT, merit),
+            jnp.where(~wins, rank, _LEAST),  # With the scalar first, Mosaic makes it unsigned.
             jnp.where(slot == j, _spread(winner, slots), ids),
             jnp.where(slot == j, _spread(log_weight, slots), log_weights),
         )
 
     empty = _filled(slots, jnp.int32(0)), _filled(slots, jnp.float32(_RULED_OUT))
-    _, ids, log_weights = lax.fori_loop(0, top_k, pick_next, (merit, *empty))
+    _, ids, log_weights = lax.fori_loop(0, top_k, pick_next, (_rank(merit), *empty))
     return ids, log_weights

@@ -6,10 +6,9 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import Layout, along
+from pallas_kernels.common import Layout, along, bits_of, from_bits
 
 # e4m3 with a float32 scale per "row" or per "block" of 128, or with a power of two per 32: "mx".
 type Rounding = Literal["row", "block", "mx"]
@@ -40,10 +39,10 @@ def fp8_scales(largest: jax.Array) -> jax.Array:
 
 
 def fp8_codes(values: jax.Array, scales: jax.Array, layout: Layout) -> jax.Array:
-    quotients = _bits(values * along(1 / scales, values.shape, 0, layout))
+    quotients = bits_of(values * along(1 / scales, values.shape, 0, layout))
     # 16-bit values often fall exactly between two codes. Dropping the quotient's last five bits
     # keeps its rounding errors from breaking those ties.
-    return _float((quotients + 16) & -32).astype(E4M3)
+    return from_bits((quotients + 16) & -32).astype(E4M3)
 
 
 def round_mx(values: jax.Array, layout: Layout) -> jax.Array:
@@ -66,18 +65,10 @@ def round_mx(values: jax.Array, layout: Layout) -> jax.Array:
 
 def round_to_odd(values: jax.Array) -> jax.Array:
     """Cuts float32 to bfloat16's bits, such that `round_mx` still gives the same."""
-    bits = _bits(values)
-    return _float((bits | ((bits & 0xFFFF) + 0xFFFF)) & -0x10000)
+    bits = bits_of(values)
+    return from_bits((bits | ((bits & 0xFFFF) + 0xFFFF)) & -0x10000)
 
 
 def _binade(values: jax.Array) -> jax.Array:
     """The power of two at or below each magnitude."""
-    return _float(_bits(values) & 0x7F800000)
-
-
-def _bits(values: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(values, jnp.int32)
-
-
-def _float(bits: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(bits, jnp.float32)
+    return from_bits(bits_of(values) & 0x7F800000)

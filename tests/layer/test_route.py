@@ -68,7 +68,7 @@ def test_a_row_that_is_not_finite_gets_distinct_ids_and_spoils_no_other(backend,
 
 @with_reference
 def test_nan_ranks_last(backend):
-    logits = jnp.array([[jnp.nan, 1.0, -5.0, jnp.nan]])
+    logits = jnp.array([[-jnp.nan, 1.0, -5.0, jnp.nan]])
     assert route(logits, 3, backend=backend)[0].tolist() == [[1, 2, 0]]
 
 
