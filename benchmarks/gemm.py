@@ -29,13 +29,9 @@ from moe_jax._backends import BACKEND_NAMES, TILED_BACKENDS, Problem, choose_bac
 from moe_jax._backends.tiled.matmul import choices_for
 from moe_jax._tuning.tactics import Choices, Tactic, choose_tactic
 
-_LISTED_FIELDS = (
-    "tile_rows",
-    "tile_columns",
-    "depth",
-    "swap",
-    "split_k",
-)  # Only as tactics have them.
+# These can be set only as the listed tactics have them.
+_LISTED_FIELDS = "tile_rows", "tile_columns", "depth", "swap", "split_k", "stream_weights"
+_SWITCHES = "swap", "stream_weights"
 _FREE_FIELDS = "stages", "band_tiles"
 _FIELDS = _LISTED_FIELDS + _FREE_FIELDS
 _FIGURES = "µs", "MFLOP", "bytes", "TFLOP/s", "GB/s", "of limit", "error"
@@ -57,7 +53,7 @@ def _define_flags(values: Flags) -> None:
     )
     text("tactic", "auto", "Indices, auto or all.")
     for name in _FIELDS:
-        text(name, None, f"Sets this field of the tactic{', to 0 or 1' * (name == 'swap')}.")
+        text(name, None, f"Sets this field of the tactic{', to 0 or 1' * (name in _SWITCHES)}.")
     text("verify", ",".join(REFERENCES), "The references; empty for none.")
     flags.DEFINE_enum("save_workspace", "never", SAVE_WHEN, "When to save the arrays.", **own)
     text("workspace", ".", "The folder to save them in.")
@@ -93,7 +89,9 @@ class _Selection:
         given = {name: text for name in _FIELDS if (text := options[name].value) is not None}
         if given and options["tactic"].present:
             raise UsageError(f"--tactic cannot go with --{next(iter(given))}.")
-        axes = {n: sweep.integers(n, text, least=int(n != "swap")) for n, text in given.items()}
+        axes = {
+            n: sweep.integers(n, text, least=int(n not in _SWITCHES)) for n, text in given.items()
+        }
         return cls(
             options.backend, tactics.parse_picks("tactic", options.tactic), sweep.product(axes)
         )

@@ -1,4 +1,4 @@
-"""Every difference between the supported JAX versions."""
+"""The differences between the supported JAX versions, but for one in `ptx/barriers.py`."""
 
 from typing import Any
 

@@ -12,6 +12,7 @@ from jax.extend.core.primitives import add_jaxvals_p
 
 from pallas_kernels import ptx
 from pallas_kernels.common import PER_ROW, Gpu, full, shaped
+from pallas_kernels.matmul.consumers import storing_at_once
 from pallas_kernels.matmul.epilogue import Activation, Epilogue
 from pallas_kernels.matmul.kernel import launch_matmul
 from pallas_kernels.matmul.operands import Operands
@@ -74,7 +75,7 @@ def activation_gradient(
     of_scales = shaped((rows, pl.cdiv(columns, tactic.tile_columns)), jnp.float32)
     outputs = ActivationGradient((like_saved,) * len(operands.saved), like_saved, of_scales)
     result: ActivationGradient = launch_matmul(
-        operands, tactic, gpu, finish, outputs, "moe_activation_gradient"
+        operands, tactic, gpu, storing_at_once(finish), outputs, "moe_activation_gradient"
     )
     return result
 

@@ -5,17 +5,18 @@ import math
 from collections.abc import Iterator
 
 from pallas_kernels.common import Gpu
-from pallas_kernels.matmul.tactic import CHUNK, ITEM_BYTES, MIN_STAGES, Form, Tactic
+from pallas_kernels.matmul.tactic import CHUNK, ITEM_BYTES, LARGE, MIN_STAGES, Form, Tactic
 from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK, Coding
 
 # The swapped form's tile heights. Taller ones leave too little shared memory for stages.
 _SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160
-_LARGE = Form(128, False)
 _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
 _MIN_BAND_TILES = 24
 _SPLITS, _MIN_SPLIT_INPUTS = (2, 4), 1024  # Adding up takes as long as a few hundred inputs.
-_SHORT_BANDS = 1, 8  # With one tile to a band, tiles run along the columns first.
+# A block's weights in flight that keep memory busy. With more, they arrive 2% to 5% slower.
+_BYTES_IN_FLIGHT = 64 * 1024
+_NARROW_BANDS = 1, 8  # With one tile to a band, tiles run along the columns first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +35,11 @@ class Choices:
         """From the one for the fewest rows per expert to the one for the most."""
         swapped = [Form(rows, True) for rows in _SWAPPED_ROWS]
         if self.is_training:
-            return [_LARGE]
+            return [LARGE]
         if self.coding.kind == "fp8":
-            return [Form(CHUNK, False), _LARGE]
+            return [Form(CHUNK, False), LARGE]
         # Each decoded weight should serve as many rows as the registers allow.
-        return swapped if self.coding.is_packed else [*swapped, _LARGE]
+        return swapped if self.coding.is_packed else [*swapped, LARGE]
 
     @property
     def widths(self) -> list[int]:
@@ -56,19 +57,24 @@ class Choices:
         row_tile_bytes = form.tile_rows * self.shape[1] * self.coding.row_item_bytes
         band_tiles = max(_MIN_BAND_TILES, self.gpu.l2_bytes // 2 // row_tile_bytes)
         depth = self._depth(form.tile_rows)
-        return self._filled(
-            Tactic(form.tile_rows, width, MIN_STAGES, consumers, form.swap, band_tiles, depth)
-        )
+        tactic = Tactic(form.tile_rows, width, MIN_STAGES, consumers, form.swap, band_tiles, depth)
+        is_streamed = form == self.forms[0] and self.coding.kind != "dense"
+        return self._with_stages(dataclasses.replace(tactic, stream_weights=is_streamed))
 
     def variants(self, form: Form, width: int) -> Iterator[Tactic]:
         """`tactic(form, width)`, and then that with one of its other fields changed."""
         yield (usual := self.tactic(form, width))
-        if usual.stages > MIN_STAGES:
-            yield dataclasses.replace(usual, stages=max(MIN_STAGES, usual.stages // 2))
+        most = self._most_stages(usual)
+        if usual.stages < most:
+            yield dataclasses.replace(usual, stages=most)
+        elif most > MIN_STAGES:
+            yield dataclasses.replace(usual, stages=max(MIN_STAGES, most // 2))
         if self.coding.is_packed and usual.depth > CHUNK:
-            yield self._filled(dataclasses.replace(usual, depth=usual.depth // 2))
+            yield self._with_stages(dataclasses.replace(usual, depth=usual.depth // 2))
         if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
-            yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _SHORT_BANDS)
+            yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _NARROW_BANDS)
+        if form in (self.forms[0], self.forms[-1]) and not self.is_training:
+            yield dataclasses.replace(usual, stream_weights=not usual.stream_weights)
         yield from self.splits(usual)
 
     def splits(self, tactic: Tactic) -> list[Tactic]:
@@ -91,10 +97,17 @@ class Choices:
         deepest = min(256 if is_lightest else 128 if tile_rows <= 96 else CHUNK, self.shape[1])
         return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)
 
-    def _filled(self, tactic: Tactic) -> Tactic:
-        tactic = tactic.with_most_stages(self.matrices, self.gpu.smem_bytes, self.coding)
+    def _with_stages(self, tactic: Tactic) -> Tactic:
+        stages = self._most_stages(tactic)
+        if tactic.tile_rows <= CHUNK:
+            step_bytes = self.matrices * tactic.tile_columns * tactic.depth * self.coding.bits // 8
+            stages = min(stages, max(MIN_STAGES, _BYTES_IN_FLIGHT // step_bytes))
+        return dataclasses.replace(tactic, stages=stages)
+
+    def _most_stages(self, tactic: Tactic) -> int:
+        most = tactic.most_stages(self.matrices, self.gpu.smem_bytes, self.coding)
         if not self.saved:
-            return tactic
+            return most
         # Each stage must also hold a chunk of all the results, however narrow the tile is.
-        most = self.gpu.smem_bytes // ((self.saved + 1) * tactic.tile_rows * CHUNK * ITEM_BYTES)
-        return dataclasses.replace(tactic, stages=min(tactic.stages, most))
+        results_bytes = (self.saved + 1) * tactic.tile_rows * CHUNK * ITEM_BYTES
+        return min(most, self.gpu.smem_bytes // results_bytes)

@@ -37,8 +37,8 @@ def block_depth(coding: Coding) -> int:
 
 def shortfall(coding: Coding, dtype: DTypeLike) -> float:
     """How many times too small the decoded weights are. float16 has no range to spare for that."""
-    is_short = coding.kind in ("mxfp4", "nvfp4") and dtype == jnp.bfloat16
-    return 2.0**_E2M1_SHORTFALL if is_short else 1.0
+    falls_short = coding.kind in ("mxfp4", "nvfp4") and dtype == jnp.bfloat16
+    return 2.0**_E2M1_SHORTFALL if falls_short else 1.0
 
 
 def operands(

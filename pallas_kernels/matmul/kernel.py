@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common import Gpu, Ref, shaped
 from pallas_kernels.launch import launch
+from pallas_kernels.matmul.consumers import Consume, storing_at_once, storing_late
 from pallas_kernels.matmul.epilogue import Activation, Epilogue
 from pallas_kernels.matmul.loops import loop_for
 from pallas_kernels.matmul.operands import Operands
@@ -19,13 +20,9 @@ from pallas_kernels.matmul.ring import Ring, specialize
 from pallas_kernels.matmul.schedule import Tile, schedule_for
 from pallas_kernels.matmul.split import Split
 from pallas_kernels.matmul.store import Staging, Store, zero_rows_from
-from pallas_kernels.matmul.tactic import Tactic
-from pallas_kernels.matmul.weights import FP8_BLOCK
+from pallas_kernels.matmul.tactic import LARGE, Tactic
+from pallas_kernels.matmul.weights import DENSE, FP8_BLOCK
 from pallas_kernels.rounding import E4M3, Rounding, Rows
-
-# Turns a consumer's share of a tile, as a main loop returns it, into stores through that loop's
-# outlet to the outputs.
-type Finish = Callable[[Epilogue, Tile, list[jax.Array], Any, Any], None]
 
 
 @functools.partial(
@@ -68,7 +65,12 @@ def tiled_matmul(
         )
         Store(epilogue.operands, tactic, rounding, staging, out)(results)
 
-    result: Rows = launch_matmul(operands, tactic, gpu, finish, outputs, name)
+    # Large dense tiles have registers to spare. With an activation, storing late gains nothing.
+    is_large = operands.coding == DENSE and tactic.form == LARGE and tactic.split_k == 1
+    is_whole = operands.group_starts is None and outputs.values.dtype.itemsize == 2
+    is_late = is_large and is_whole and activation is None and rounding is None
+    consume = storing_late(lambda product: [product]) if is_late else storing_at_once(finish)
+    result: Rows = launch_matmul(operands, tactic, gpu, consume, outputs, name)
     return result
 
 
@@ -86,22 +88,18 @@ def matmul_and_save(
     `to_save` adjusts the arguments before they are rounded to 16 bits.
     """
 
-    def finish(
-        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Any
-    ) -> None:
-        for chunk, arguments in epilogue.chunks(tile, products):
-            saved = arguments if to_save is None else to_save(*arguments)
-            for values, out_gmem in zip([*saved, activation(*arguments)], out, strict=True):
-                staging.send(values, out_gmem, chunk.row, chunk.column)
+    def results(*arguments: jax.Array) -> list[jax.Array]:
+        return [*(arguments if to_save is None else to_save(*arguments)), activation(*arguments)]
 
     output = shaped(operands.output_shape(tactic.tile_rows), operands.x.dtype)
     outputs = [output] * (len(operands.weights) + 1)
-    *arguments, result = launch_matmul(operands, tactic, gpu, finish, outputs, "moe_up")
+    consume = storing_late(results)
+    *arguments, result = launch_matmul(operands, tactic, gpu, consume, outputs, "moe_up")
     return result, tuple(arguments)
 
 
 def launch_matmul(
-    operands: Operands, tactic: Tactic, gpu: Gpu, finish: Finish, outputs: Any, name: str
+    operands: Operands, tactic: Tactic, gpu: Gpu, consume: Consume, outputs: Any, name: str
 ) -> Any:
     """`outputs` is a pytree of shapes. Staging buffers have the first one's dtype."""
     loop_type, columns = loop_for(operands), operands.columns
@@ -113,22 +111,18 @@ def launch_matmul(
         ring = Ring(tactic.stages, operands.copies_rows, **barriers)
         loop = loop_type(operands, tactic, ring, **smem)
         schedule = schedule_for(operands.table, tactic, columns)
-        epilogue = Epilogue(operands, tactic, consumer)
-        split = Split(tactic, consumer, partials_gmem, written)
+
+        def load(tile: Tile, first_step: jax.Array) -> jax.Array:
+            loop.load(first_step, tile)
+            return first_step + loop.ring_steps
 
         def produce() -> None:
-            count = schedule.each_tile(lambda i, tile: loop.load(i * loop.ring_steps, tile))
-            ring.close(count * loop.ring_steps)
+            ring.close(schedule.each_tile(load, jnp.int32(0)))
             if (starts_gmem := operands.group_starts) is not None:
                 zero_rows_from(starts_gmem[starts_gmem.shape[0] - 1], out.values)
 
-        def consume(i: jax.Array, tile: Tile) -> None:
-            first_step = i * loop.ring_steps
-            products = loop.multiply(first_step, tile, consumer)
-            outlet = loop.outlet(first_step, consumer)
-            split.add_up(i, tile, products, lambda sums: finish(epilogue, tile, sums, outlet, out))
-
-        specialize(produce, lambda: schedule.each_tile(consume), tactic)
+        split = Split(tactic, consumer, partials_gmem, written)
+        specialize(produce, lambda: consume(schedule.each_tile, loop, split, out), tactic)
 
     results, _ = launch(
         body,

@@ -20,17 +20,15 @@ from pallas_kernels.matmul.tactic import Tactic
 
 type Copy = tuple[Ref, Ref]  # A source in global memory, and a target in shared memory.
 
-# Copied rows cannot signal a barrier. The producer does it for them, this many steps later, when
-# they have most likely landed. Any lag over stages - 2 would deadlock.
-_LAG = 1
-
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
     stages: int
-    copies_rows: bool  # Whether each step has a `ptx.copy_rows`, beside its TMA copies.
+    copies_rows: bool  # Whether a step may have a `ptx.copy_rows`, beside its TMA copies.
     filled: Ref  # Keeps consumers from reading a stage that is still loading.
     emptied: Ref  # Keeps the producer from overwriting a stage that wgmma still reads.
+    # What `accumulate` does while a tile's i-th step is being multiplied.
+    meanwhile: Callable[[jax.Array], None] = lambda i: None
 
     @staticmethod
     def barriers(stages: int, copies: int, consumers: int) -> dict[str, Any]:
@@ -44,22 +42,29 @@ class Ring:
         return lax.rem(step, jnp.int32(self.stages))
 
     def fill(
-        self, step: jax.Array, copies: Iterable[Copy], rows: tuple[Any, ...] | None = None
+        self,
+        step: jax.Array,
+        copies: Iterable[Copy],
+        rows: tuple[Any, ...] | None = None,
+        streamed: Iterable[Copy] = (),
     ) -> None:
-        """The producer starts a step's copies. `rows` has the arguments of `ptx.copy_rows`."""
+        """The producer starts a step's copies.
+
+        `rows` has the arguments of `ptx.copy_rows`. `streamed` are copies that L2 need not keep.
+        """
         pl.when(step >= self.stages)(lambda: self._wait_emptied(step))
+        filled = self.filled.at[self.stage(step)]
+        for source, target in streamed:
+            ptx.stream_to_smem(source, target, filled)
         for source, target in copies:  # TMA fills what lies past an array's edge with zeros.
-            plgpu.copy_gmem_to_smem(source, target, self.filled.at[self.stage(step)])
+            plgpu.copy_gmem_to_smem(source, target, filled)
         if rows is not None:
             ptx.copy_rows(*rows)
-            ptx.wait_copied_rows(_LAG)
-            pl.when(step >= _LAG)(lambda: self._announce(step - _LAG))
+        if self.copies_rows:
+            ptx.arrive_after_copied_rows(filled)
 
     def close(self, steps: jax.Array) -> None:
         """The producer has started all its `steps`."""
-        if self.copies_rows:
-            ptx.wait_copied_rows(0)
-            pl.loop(jnp.maximum(steps - _LAG, 0), steps)(self._announce)
         # Pallas requires that every phase of a barrier is awaited.
         pl.loop(jnp.maximum(steps - self.stages, 0), steps)(self._wait_emptied)
 
@@ -97,6 +102,7 @@ class Ring:
             totals = [start(total, stage, part) for total, part in zip(totals, parts, strict=True)]
             plgpu.wgmma_wait(len(totals))  # The step before this one has finished.
             release_before(i)
+            self.meanwhile(i)
             return totals
 
         zeros = [ptx.zero_accumulator(shape) for _ in parts]
@@ -107,15 +113,12 @@ class Ring:
     def _wait_emptied(self, step: jax.Array) -> None:
         plgpu.barrier_wait(self.emptied.at[self.stage(step)])
 
-    def _announce(self, step: jax.Array) -> None:
-        plgpu.barrier_arrive(self.filled.at[self.stage(step)])
-
 
 def specialize(produce: Callable[[], None], consume: Callable[[], Any], tactic: Tactic) -> None:
     """Runs `consume` on the first warpgroups, and `produce` on the last."""
     # Three warpgroups start with 168 registers a thread. The producer keeps enough for the
     # addresses of its rows, and gives the rest to the consumers.
-    kept, given = (40, 232) if tactic.tile_rows <= 128 else (56, 224)
+    kept, given = (56, 224) if tactic.swap else (40, 232)
 
     def producer() -> None:
         if tactic.consumers == 2:
@@ -128,4 +131,5 @@ def specialize(produce: Callable[[], None], consume: Callable[[], Any], tactic: 
         consume()
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the TMA stores that read it.
 
-    lax.cond(lax.axis_index("warpgroup") == tactic.consumers, producer, consumer)
+    # Pallas lowers the false branch twice, so that is the small one.
+    lax.cond(lax.axis_index("warpgroup") != tactic.consumers, consumer, producer)

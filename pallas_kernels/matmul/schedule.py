@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,8 @@ class Tile(NamedTuple):
         )
 
 
-type Work = Callable[[jax.Array, Tile], None]  # Also takes how many tiles came before this one.
+type Work[State] = Callable[[Tile, State], State]
+type EachTile[T] = Callable[[Callable[[T, Any], Any], Any], Any]  # Folds over a block's tiles.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +51,14 @@ class Schedule:
     def _column_tiles(self) -> jax.Array:
         return jnp.int32(pl.cdiv(self.columns, self.tactic.tile_columns))
 
-    def each_tile(self, work: Work) -> jax.Array:
-        """Calls `work` on this block's tiles in turn, and returns their number."""
-        count = turns_of_block(self.table_gmem.live_tiles[0] * self._column_tiles)
-        pl.loop(0, count)(lambda i: work(i, self._tile_at(position_at(i))))
-        return count
+    def each_tile[State](self, work: Work[State], state: State) -> State:
+        tiles = self.table_gmem.live_tiles[0] * self._column_tiles
+        blocks = None
+        if self.tactic.is_short:
+            # A last wave of a few blocks could not keep memory busy, so the waves are made even.
+            some = jnp.maximum(tiles, 1)
+            blocks = divide_up(some, divide_up(some, lax.axis_size("block")))
+        return each_position(tiles, lambda at, s: work(self._tile_at(at), s), state, blocks)
 
     def _tile_at(self, position: jax.Array) -> Tile:
         tile_rows, band_tiles = self.tactic.tile_rows, jnp.int32(self.tactic.band_tiles)
@@ -83,21 +87,19 @@ class OneTokenSchedule:
     tactic: Tactic
     columns: int
 
-    def each_tile(self, work: Work) -> jax.Array:
+    def each_tile[State](self, work: Work[State], state: State) -> State:
         token, width, zero = self.token_gmem, self.tactic.tile_columns, jnp.int32(0)
         column_tiles = jnp.int32(pl.cdiv(self.columns, width))
 
-        def run(turn: jax.Array, count: jax.Array) -> jax.Array:
-            choice, across = (op(position_at(turn), column_tiles) for op in (lax.div, lax.rem))
+        def run(position: jax.Array, state: State) -> State:
+            choice, across = (op(position, column_tiles) for op in (lax.div, lax.rem))
             row = pl.multiple_of(choice * token.tile_rows, token.tile_rows)
             # As a constant, it would have the epilogue's addresses worked out ahead, and spilled.
             live_rows = lax.optimization_barrier(jnp.int32(1))
             tile = Tile(token.expert[choice], row, zero, live_rows, across * width)
-            is_live = token.is_expert(tile.expert)
-            pl.when(is_live)(lambda: work(count, tile))
-            return count + is_live.astype(jnp.int32)
+            return lax.cond(token.is_expert(tile.expert), lambda: work(tile, state), lambda: state)
 
-        return lax.fori_loop(0, turns_of_block(token.shape[1] * column_tiles), run, zero)
+        return each_position(token.shape[1] * column_tiles, run, state)
 
 
 def schedule_for(
@@ -108,11 +110,19 @@ def schedule_for(
     return Schedule(table_gmem, tactic, columns)
 
 
-def turns_of_block(tiles: jax.Array | int) -> jax.Array:
-    """How many of `tiles` fall to this block."""
-    return divide_up(tiles - lax.axis_index("block"), lax.axis_size("block"))
+def each_position[State](
+    tiles: jax.Array | int,
+    work: Callable[[jax.Array, State], State],
+    state: State,
+    blocks: jax.Array | None = None,
+) -> State:
+    """Folds `state` over the positions that this block gets, when `tiles` are dealt out in turn.
 
-
-def position_at(turn: jax.Array) -> jax.Array:
-    """Among all the tiles, of the one that this block takes in that turn."""
-    return lax.axis_index("block") + turn * lax.axis_size("block")
+    Only the first `blocks` get any; by default, all.
+    """
+    block = lax.axis_index("block")
+    stride = lax.axis_size("block") if blocks is None else blocks
+    turns = divide_up(tiles - block, stride)
+    if blocks is not None:
+        turns = jnp.where(block < blocks, turns, 0)
+    return lax.fori_loop(0, turns, lambda i, state: work(block + i * stride, state), state)

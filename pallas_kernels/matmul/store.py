@@ -38,8 +38,9 @@ _MX_ROWS = 16  # Rounded at a time: a tall tile's would spill registers.
 class Staging:
     """One consumer's buffers, in turn, for the chunks of one tile on their way to global memory."""
 
-    def __init__(self, staging_smem: Ref, consumer: jax.Array) -> None:
-        self._smem, self._consumer, self._turns = staging_smem, consumer, itertools.count()
+    def __init__(self, staging_smem: Ref, consumer: jax.Array, first_turn: int = 0) -> None:
+        self._smem, self._consumer = staging_smem, consumer
+        self._turns = itertools.count(first_turn)
 
     @staticmethod
     def scratch(tactic: Tactic, dtype: Any) -> Any:

@@ -20,6 +20,9 @@ class Form(NamedTuple):
     swap: bool
 
 
+LARGE = Form(128, swap=False)  # For many rows per expert, and for training.
+
+
 @dataclasses.dataclass(frozen=True)
 class Tactic:
     """One way to run a grouped matmul. All tactics compute the same function.
@@ -35,6 +38,7 @@ class Tactic:
       band_tiles: Row tiles of an expert that sweep over its columns together, sharing L2.
       depth: Inputs that a step covers: 64 for dense weights, 128 for fp8, else a multiple of 64.
       split_k: Blocks that share each tile's inputs, as a cluster: for when tiles are few.
+      stream_weights: Whether L2 is told to evict them first: it then keeps the rows longer.
     """
 
     tile_rows: int
@@ -45,6 +49,7 @@ class Tactic:
     band_tiles: int = 24
     depth: int = CHUNK
     split_k: int = 1
+    stream_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.swap:
@@ -64,10 +69,16 @@ class Tactic:
 
     @property
     def label(self) -> str:
-        """Rows × columns × depth, "T" if swapped, then the stages, the band and any split."""
+        """Rows × columns × depth, "T" if swapped, then the stages, band, split and stream."""
         tile = f"{self.tile_rows}x{self.tile_columns}x{self.depth}{'T' * self.swap}"
         split = f"/k{self.split_k}" if self.split_k > 1 else ""
-        return f"{tile}/s{self.stages}/b{self.band_tiles}{split}"
+        stream = "/stream" if self.stream_weights else ""
+        return f"{tile}/s{self.stages}/b{self.band_tiles}{split}{stream}"
+
+    @property
+    def is_short(self) -> bool:
+        """Whether its tiles have so few rows that reading the weights takes most of the time."""
+        return self.tile_rows < 128
 
     @property
     def is_dependent(self) -> bool:
@@ -76,7 +87,7 @@ class Tactic:
         That hides the launch. But large batches, whose blocks must keep in step to share their
         loads, then run slower.
         """
-        return self.tile_rows < 128
+        return self.is_short
 
     @property
     def consumer_rows(self) -> int:
@@ -94,9 +105,8 @@ class Tactic:
         """
         return 2 if not self.swap and self.tile_columns % (2 * CHUNK) == 0 else 1
 
-    def with_most_stages(self, matrices: int, smem_bytes: int, coding: Coding = DENSE) -> "Tactic":
+    def most_stages(self, matrices: int, smem_bytes: int, coding: Coding = DENSE) -> int:
         staging = self.consumers * self.staging_buffers * self.consumer_rows * CHUNK * ITEM_BYTES
         stage = self.tile_rows * self.depth * coding.row_item_bytes
         stage += matrices * self.tile_columns * coding.column_bytes(self.depth)
-        stages = (smem_bytes - staging - _BARRIER_BYTES) // stage
-        return dataclasses.replace(self, stages=min(stages, MAX_STAGES))
+        return min(MAX_STAGES, (smem_bytes - staging - _BARRIER_BYTES) // stage)

@@ -4,7 +4,7 @@ One block computes a piece of the output from start to end, so nothing is atomic
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import ptx
 from pallas_kernels.common import NOWHERE, ROW_TILING, SQUARE_TILING, Gpu, Ref, divide_up, shaped
 from pallas_kernels.launch import launch
+from pallas_kernels.matmul.backlog import Backlog
 from pallas_kernels.matmul.epilogue import chunks_of
 from pallas_kernels.matmul.ring import Ring, specialize
-from pallas_kernels.matmul.schedule import Tile, position_at, turns_of_block
+from pallas_kernels.matmul.schedule import each_position
 from pallas_kernels.matmul.store import Staging
 from pallas_kernels.matmul.tactic import CHUNK, Tactic
 from pallas_kernels.tiles import TileTable, expert_spans
+
+
+class _Tile(NamedTuple):
+    """A piece of one expert's gradient."""
+
+    expert: jax.Array
+    row: jax.Array  # Where the rows to sum over start, in the sorted buffer.
+    live_rows: jax.Array
+    top: jax.Array  # Its place along M.
+    column: jax.Array
 
 
 @functools.partial(jax.jit, static_argnames=("experts", "transpose", "tactic", "gpu"))
@@ -63,21 +74,17 @@ def weight_gradient(
         x_gmem, gather_gmem, padded_gmem, (first_rows_gmem, sizes_gmem) = inputs
         ring, consumer = Ring(tactic.stages, True, **barriers), lax.axis_index("warpgroup")
 
-        def each_tile(work: Any) -> jax.Array:
-            """Calls `work(first_step, steps, tile, top)`. `top` is the tile's place along M."""
-
-            def run(i: jax.Array, first_step: jax.Array) -> jax.Array:
-                expert, across, down = _unravel(position_at(i), grid)
+        def each_tile(work: Any, state: Any) -> Any:
+            def run(position: jax.Array, state: Any) -> Any:
+                expert, across, down = _unravel(position, grid)
                 row, size = pl.multiple_of(first_rows_gmem[expert], CHUNK), sizes_gmem[expert]
-                tile = Tile(expert, row, jnp.int32(0), size, across * tactic.tile_columns)
-                steps = divide_up(size, CHUNK)
-                work(first_step, steps, tile, down * tactic.tile_rows)
-                return first_step + steps
+                top, column = down * tactic.tile_rows, across * tactic.tile_columns
+                return work(_Tile(expert, row, size, top, column), state)
 
-            return lax.fori_loop(0, turns_of_block(tiles), run, jnp.int32(0))
+            return each_position(tiles, run, state)
 
-        def load(first_step: jax.Array, steps: jax.Array, tile: Tile, top: jax.Array) -> None:
-            offsets, layout = ptx.row_offsets(CHUNK)
+        def load(tile: _Tile, first_step: jax.Array) -> jax.Array:
+            steps, (offsets, layout) = divide_up(tile.live_rows, CHUNK), ptx.row_offsets(CHUNK)
 
             def fill(i: jax.Array, rows: jax.Array) -> jax.Array:
                 # The next step's indices load while this one waits for its stage.
@@ -88,24 +95,32 @@ def weight_gradient(
                 at = pl.ds(tile.row + i * CHUNK, CHUNK), pl.ds(tile.column, tactic.tile_columns)
                 stage = ring.stage(first_step + i)
                 copy = padded_gmem.at[at], padded_smem.at[stage]
-                ring.fill(first_step + i, [copy], (x_gmem, rows, top, x_smem.at[stage]))
+                ring.fill(first_step + i, [copy], (x_gmem, rows, tile.top, x_smem.at[stage]))
                 return next_rows
 
             lax.fori_loop(0, steps, fill, ptx.take(gather_gmem, tile.row + offsets, layout=layout))
+            return first_step + steps
 
         def start(total: jax.Array, stage: jax.Array, part: jax.Array) -> jax.Array:
             gathered = ptx.Shared(x_smem.at[stage, part], ROW_TILING)
             return ptx.wgmma(total, gathered.T, ptx.Shared(padded_smem.at[stage], SQUARE_TILING))
 
-        def multiply(first_step: jax.Array, steps: jax.Array, tile: Tile, top: jax.Array) -> None:
-            shape, staging = (CHUNK, tactic.tile_columns), Staging(staging_smem, consumer)
+        def multiply(ring: Ring, first_step: jax.Array, tile: _Tile) -> tuple[Any, Any]:
+            steps, shape = divide_up(tile.live_rows, CHUNK), (CHUNK, tactic.tile_columns)
             totals = ring.accumulate(first_step, steps, shape, [consumer], start)
-            for i, values in enumerate(chunks_of(totals, axis=1)):
-                place = top + consumer * CHUNK, tile.column + i * CHUNK
-                row, column = reversed(place) if transpose else place
-                staging.send(values, out_gmem.at[tile.expert], row, column, transpose)
+            return steps, chunks_of(totals, axis=1)
 
-        specialize(lambda: ring.close(each_tile(load)), lambda: each_tile(multiply), tactic)
+        def place(tile: _Tile, i: int) -> tuple[Ref, jax.Array, jax.Array]:
+            down, across = tile.top + consumer * CHUNK, tile.column + i * CHUNK
+            return out_gmem.at[tile.expert], *((across, down) if transpose else (down, across))
+
+        chunks = tactic.tile_columns // CHUNK
+        backlog = Backlog(_Tile, staging_smem, consumer, chunks, place, transpose)
+        specialize(
+            lambda: ring.close(each_tile(load, jnp.int32(0))),
+            lambda: backlog.run(each_tile, ring, multiply),
+            tactic,
+        )
 
     x_shape = tactic.stages, tactic.consumers, CHUNK, CHUNK
     padded_shape = tactic.stages, CHUNK, tactic.tile_columns

@@ -4,6 +4,7 @@ The interpreter cannot run PTX, so each operation has a plain twin beside it. Th
 in a few lines of JAX, what the PTX does.
 """
 
+from pallas_kernels.ptx.barriers import arrive_after_copied_rows, stream_to_smem
 from pallas_kernels.ptx.counting import claim, count
 from pallas_kernels.ptx.fp8 import fp8_product
 from pallas_kernels.ptx.indexing import prefetch, put, take
@@ -16,12 +17,7 @@ from pallas_kernels.ptx.pairs import (
     pairs_to_float16,
     subtract_pairs,
 )
-from pallas_kernels.ptx.row_copy import (
-    copy_rows,
-    fence_copied_rows,
-    row_offsets,
-    wait_copied_rows,
-)
+from pallas_kernels.ptx.row_copy import copy_rows, fence_copied_rows, row_offsets
 from pallas_kernels.ptx.wgmma import (
     Shared,
     finish_wgmma,
@@ -32,6 +28,7 @@ from pallas_kernels.ptx.wgmma import (
 
 __all__ = [
     "Shared",
+    "arrive_after_copied_rows",
     "claim",
     "copy_rows",
     "count",
@@ -48,9 +45,9 @@ __all__ = [
     "prefetch",
     "put",
     "row_offsets",
+    "stream_to_smem",
     "subtract_pairs",
     "take",
-    "wait_copied_rows",
     "wgmma",
     "wgmma_from_registers",
     "zero_accumulator",

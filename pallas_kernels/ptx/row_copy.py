@@ -33,11 +33,11 @@ def _plain_copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem
 
 @builder.with_twin(_plain_copy_rows)
 def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
-    """Starts copying `src_gmem[rows]`, from `column` on, as one group.
+    """Starts copying `src_gmem[rows]`, from `column` on.
 
     `dst_smem` is [parts, rows, 128 bytes] with `row_tiling`, and `column` a multiple of all the
-    parts' width. `rows` is laid out as by `row_offsets`. A row or a part that is out
-    of bounds is filled with zeros and reads nothing.
+    parts' width. `rows` is laid out as by `row_offsets`. A row or a later part that is out of
+    bounds is filled with zeros, and reads nothing.
     """
     (parts, height, width), item_bytes = dst_smem.shape, jnp.dtype(src_gmem.dtype).itemsize
     dst_type = plgpu.RefType(row_tiling(src_gmem.dtype))
@@ -48,37 +48,41 @@ def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) 
         thread = builder.thread_in_warpgroup()
         piece = arith.remui(thread, constant(_THREADS_PER_ROW))
         piece_column = arith.muli(piece, constant(_PIECE_BYTES // item_bytes))
-        column_bytes = arith.muli(column.registers.item(), constant(item_bytes))
+        row_bytes = src.type.get_strides_and_offset()[0][0] * item_bytes
         # The swizzle permutes the pieces of a row by the row's number, modulo 8.
         row_phase = arith.remui(arith.divui(thread, constant(_THREADS_PER_ROW)), constant(8))
         offset = arith.muli(arith.xori(thread, row_phase), constant(_PIECE_BYTES))
         target = arith.addi(llvm.ptrtoint(builder.int_type(), mgpu.utils.memref_ptr(dst)), offset)
+        first_column = column.registers.item()
+        first_row, _ = builder.locate(src, [constant(0), arith.addi(first_column, piece_column)])
+        # For each part, how many rows can be read: none if it lies past the edge.
+        limits = [constant(src_gmem.shape[0])] * parts
+        for part in range(1, parts if src_gmem.shape[1] % (parts * width) else 0):
+            end = constant(src_gmem.shape[1] - part * width)
+            is_inside = arith.cmpi(arith.CmpIPredicate.slt, first_column, end)
+            limits[part] = arith.select(is_inside, limits[0], constant(0))
         for i, row in enumerate(builder.leading_elements(rows)):
-            # All but `column_bytes` stays the same along a row, so it leaves the caller's loop.
-            source, in_bounds = builder.locate(src, [row, piece_column])
-            source = arith.addi(source, arith.extui(builder.int_type(64), column_bytes))
-            for part in range(parts):
-                if part and src_gmem.shape[1] % (parts * width):
-                    end = constant(src_gmem.shape[1] - part * width)
-                    is_inside = arith.cmpi(arith.CmpIPredicate.slt, column.registers.item(), end)
-                    in_bounds = arith.andi(in_bounds, is_inside)
-                skipped = part * height * SWIZZLE_BYTES + i * WARPGROUP * _PIECE_BYTES
-                mgpu.utils.inline_ptx(
-                    "{ .reg .pred zero_fill; not.pred zero_fill, $2; "
-                    "cp.async.cg.shared.global [$0], [$1], 16, zero_fill; }",
-                    arith.addi(target, constant(skipped)),
-                    arith.addi(source, constant(part * SWIZZLE_BYTES, 64)),
-                    in_bounds,
-                )
-        mgpu.utils.inline_ptx("cp.async.commit_group;")
+            own_target = arith.addi(target, constant(i * WARPGROUP * _PIECE_BYTES))
+            text = _copy_piece(row_bytes, parts, part_bytes=height * SWIZZLE_BYTES)
+            mgpu.utils.inline_ptx(text, own_target, first_row, row, *limits)
 
     start(src_gmem, rows, lax.convert_element_type(column, jnp.int32), dst_smem)
 
 
-@builder.with_twin(lambda pending: plgpu.commit_smem())
-def wait_copied_rows(pending: int) -> None:
-    """Waits until at most `pending` of this thread's `copy_rows` groups are unfinished."""
-    builder.emit(f"cp.async.wait_group {pending};")
+def _copy_piece(row_bytes: int, parts: int, part_bytes: int) -> str:
+    """PTX that takes a target, the first row's address, a row, and a limit for each part.
+
+    It works the address out afresh: kept from step to step, it would take twice a row's registers.
+    """
+    copies = "".join(
+        f"setp.ge.u32 zero_fill, $2, ${3 + part}; cp.async.cg.shared.global "
+        f"[$0 + {part * part_bytes}], [source + {part * SWIZZLE_BYTES}], 16, zero_fill; "
+        for part in range(parts)
+    )
+    return (
+        "{ .reg .pred zero_fill; .reg .b64 source; "
+        f"mad.wide.u32 source, $2, {row_bytes}, $1; {copies}}}"
+    )
 
 
 @builder.with_twin(lambda: None)

@@ -178,13 +178,13 @@ def test_picking_tactics(command):
             result = command(layer, "--preset=olmoe", "--tokens=1", "--dry_run", *flags)
         return [t or r for t, r in zip(*map(result.column, ("tactic", "reason")), strict=True)]
 
-    assert tactics() == ["up #3 16x64x64T/s12/b400, down #2 16x128x64T/s12/b800"]
-    assert len(set(tactics("--up_tactic=all"))) == 37
-    assert len(tactics("--up_tactic=all", "--down_tactic=0")) == 6
-    both, mismatch, missing = tactics("--up_tactic=1,36,37", "--down_tactic=0")
-    assert both == "up #1 16x128x64T/s3/b400, down #0 16x256x64T/s6/b800"
+    assert tactics() == ["up #4 16x64x64T/s4/b400, down #3 16x128x64T/s4/b800"]
+    assert len(set(tactics("--up_tactic=all"))) == 41
+    assert len(tactics("--up_tactic=all", "--down_tactic=0")) == 8
+    both, mismatch, missing = tactics("--up_tactic=1,40,41", "--down_tactic=0")
+    assert both == "up #1 16x128x64T/s6/b400, down #0 16x256x64T/s3/b800"
     assert "differ in form" in mismatch
-    assert "the last is 36" in missing
+    assert "the last is 40" in missing
 
 
 @on(pytest.param("interpreted", marks=pytest.mark.slow), CARD)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from jax.experimental.mosaic import gpu as mgpu
 
 import moe_jax
 from pallas_kernels import Operands, Tactic, TileTable, tiled_matmul
@@ -44,6 +45,18 @@ def test_the_check_sees_spills():
     too_wide = Tactic(tile_rows=64, tile_columns=256, stages=3, consumers=1, swap=True)
     (kernel,) = compile_matmul(2, too_wide).kernels
     assert kernel.spill_bytes
+
+
+def test_a_jax_in_which_only_some_threads_arrive_is_refused(monkeypatch):
+    arrive = mgpu.BarrierRef.arrive
+
+    def arrive_once(barrier, **_):
+        arrive(barrier, 128, predicate=mgpu.single_thread_predicate(mgpu.ThreadSubset.WARPGROUP))
+
+    monkeypatch.setattr(mgpu.BarrierRef, "arrive", arrive_once)
+    tactic = Tactic(tile_rows=16, tile_columns=64, stages=5, consumers=1, swap=True)
+    with pytest.raises(NotImplementedError, match="does not support this version of JAX"):
+        compile_matmul(1, tactic)
 
 
 LAYERS = {

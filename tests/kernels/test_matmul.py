@@ -60,6 +60,14 @@ def test_every_form_wraps_its_ring_without_a_race(capfd, matrices, tactic):
     assert "RACE" not in capfd.readouterr().out
 
 
+@on("interpreted", CARD)
+def test_chunks_held_over_go_out_during_the_next_tile(backend):
+    """Six steps: three chunks are due during them, and one after. Each block has several tiles."""
+    tiles = 2 * current_device().hopper.sms
+    tactic = Tactic(128, 256, stages=3, consumers=2, swap=False)
+    check(tactic, 1, [64 * tiles - 5, 0, 3], depth=384, columns=320)
+
+
 @pytest.mark.parametrize("split_k", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_split_reuses_its_buffers_without_a_race(capfd, split_k):
     tactic = Tactic(16, 64, stages=3, consumers=1, swap=True, split_k=split_k)

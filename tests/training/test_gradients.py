@@ -99,6 +99,12 @@ def test_many_tiles_and_bit_equal_repeats(backend):
         jax.tree.map(np.testing.assert_array_equal, gradients(*operands, backend), first)
 
 
+@on(CARD, TRITON_CARD)
+def test_many_ungated_tiles_among_empty_experts(backend):
+    (ids, weights), experts = random_routes(3000, 8, 2), random_experts(16, 1024, 1280, gated=False)
+    check(backend, normal(0, (3000, 1024)), 2 * ids, weights, experts, activation="silu")
+
+
 def test_empty_experts_and_dropped_pairs_get_exactly_zero_even_if_nan(backend):
     """The interpreter's fresh memory, padding included, is full of NaN too."""
     ids = np.tile(np.int32([[0, -1], [9, 2], [-1, -1]]), (8, 1))

@@ -1,7 +1,5 @@
 """A job on an H100, and plans for it that the heuristic would not choose."""
 
-import dataclasses
-
 from moe_jax._tuning.plan import Job
 from moe_jax._tuning.table import entry_for
 from pallas_kernels import DENSE
@@ -12,7 +10,8 @@ JOB = Job("hopper", "NVIDIA H100 80GB HBM3", "bfloat16", 64, 8, 2048, 1024, 2, F
 
 def plan_with(form_index, job=JOB):
     plan = job.heuristic(1, job.matmuls["up"].forms[form_index])
-    return plan.replace({"up": dataclasses.replace(plan.up, stages=max(3, plan.up.stages // 2))})
+    variants = job.matmuls["up"].variants(plan.form, plan.up.tile_columns)
+    return plan.replace({"up": next(t for t in variants if t.stages != plan.up.stages)})
 
 
 def entry(tokens, form_index=2, job=JOB):

@@ -185,12 +185,13 @@ def test_the_hosts_of_a_job_get_the_same_tactics(tmp_path):
     script = f"""{PREAMBLE}
 import jax
 from moe_jax import tuning
-from moe_jax._tuning.lookup import plan_for
+from moe_jax._tuning import lookup
 jax.distributed.initialize({free_address()!r}, 2, int(sys.argv[2]))
+lookup.SHIPPED = pathlib.Path({str(lookup.SHIPPED)!r})
 merge(path, entry(32, 1 + jax.process_index()))
-print("plan", plan_for(JOB, 256))
+print("plan", lookup.plan_for(JOB, 256))
 tuning.use_table()
-print("plan", plan_for(JOB, 256))
+print("plan", lookup.plan_for(JOB, 256))
 """
     paths = [tmp_path / f"{index}.json" for index in range(2)]
     processes = [launch("-c", script, p, i, MOE_JAX_TUNING=str(p)) for i, p in enumerate(paths)]

@@ -111,6 +111,13 @@ def test_one_token_with_a_split(backend, kind):
     check(list(split_plans(job_for(experts, kind)))[-1:], experts, kind, tokens=1)
 
 
+@on(CARD)
+def test_one_token_in_the_largest_form(backend):
+    experts = random_experts(2, 320, 192, bias=True)
+    job = job_for(experts, "bf16")
+    check([job.heuristic(1, job.matmuls["up"].forms[-1])], experts, "bf16", tokens=1)
+
+
 @on("interpreted")
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bf16", "int4+zero"])
@@ -118,7 +125,10 @@ def test_a_wide_shallow_tile_with_few_stages(backend, kind):
     experts = in_format(random_experts(2, 320, 192), kind)
     job = job_for(experts, kind)
     form = job.matmuls["up"].forms[0]
-    tactics = {n: list(c.variants(form, c.widths[0]))[-1] for n, c in job.matmuls.items()}
+    tactics = {
+        name: min(choices.variants(form, choices.widths[0]), key=lambda t: (t.depth, t.stages))
+        for name, choices in job.matmuls.items()
+    }
     check([job.heuristic(1).replace(tactics)], experts, kind, tokens=20)
 
 
@@ -145,3 +155,5 @@ def test_one_token_has_no_sort_and_splits_its_few_tiles(kind):
     assert_clean(report, "up", "down", "combine", *["quantize"] * (kind == "fp8_block"))
     assert " fusion(" not in report.hlo
     assert {k.name for k in report.kernels if "fence.acq_rel.cluster" in k.ptx} == {"moe_up"}
+    streaming = {kernel.name for kernel in report.kernels if "L2::cache_hint" in kernel.ptx}
+    assert streaming == (set() if kind == "bf16" else {"moe_up", "moe_down"})

@@ -85,13 +85,13 @@ def test_only_a_right_plan_can_win_and_finished_buckets_are_not_redone(pretend, 
             raise RuntimeError("no room\nfor this")
         return math.nan if plan.down.tile_columns == 128 else 1
 
-    pretend(lambda plan: plan.up.stages + plan.down.stages - plan.form.tile_rows / 4, factor_of)
+    pretend(lambda p: 100 - p.up.stages - p.down.stages - p.form.tile_rows / 4, factor_of)
     experts = random_experts(2, 128, 64)
     (outcome,) = tuning.tune(experts, 1, tokens=[17])
     plan = plan_for(hopper.job_of(experts, 1, jnp.bfloat16, False), 17)
-    assert outcome.tactics == str(plan) == "up 16x64x64T/s6/b6400, down 16x64x64T/s11/b12800"
-    assert (outcome.microseconds, outcome.heuristic_microseconds) == (13, 30)
-    assert (outcome.tried, outcome.rejected) == (4, 2)
+    assert outcome.tactics == str(plan) == "up 16x64x64T/s12/b6400, down 16x64x64T/s22/b12800"
+    assert (outcome.microseconds, outcome.heuristic_microseconds) == (62, 84)
+    assert (outcome.tried, outcome.rejected) == (5, 2)
     assert "no room" in caplog.text
     assert "its error is nan" in caplog.text
 

@@ -110,11 +110,13 @@ class MainLoop(abc.ABC):
         def _(i: jax.Array) -> None:
             step, offset = first_step + i, (self.skipped_steps + i) * self.tactic.depth
             stage = self.ring.stage(step)
-            copies = list(self.weight_copies(tile, offset, stage))
+            weights = list(self.weight_copies(tile, offset, stage))
+            streamed, copies = (weights, []) if self.tactic.stream_weights else ([], weights)
             if rows is not None:
-                self.ring.fill(step, copies, (x_gmem, rows, offset, self.x_smem.at[stage]))
+                gathered = x_gmem, rows, offset, self.x_smem.at[stage]
+                self.ring.fill(step, copies, gathered, streamed)
                 return
             for part in range(parts):
                 source = x_gmem.at[pl.ds(tile.row, height), pl.ds(offset + part * width, width)]
                 copies.append((source, self.x_smem.at[stage, part]))
-            self.ring.fill(step, copies)
+            self.ring.fill(step, copies, streamed=streamed)

@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import ptx
-from pallas_kernels.common import NOWHERE, ROW_TILING, Ref
+from pallas_kernels.common import ROW_TILING, Ref
 from pallas_kernels.matmul.loops.dense import TransposedLoop
 from pallas_kernels.matmul.operands import Operands
 from pallas_kernels.matmul.ring import Copy
@@ -51,9 +49,9 @@ class SavedLoop(TransposedLoop):
 
     def load(self, first_step: jax.Array, tile: Tile) -> None:
         super().load(first_step, tile)
+        # The steps below copy no rows. Only a ring that gathers them still gets all its arrivals.
+        assert self.ring.copies_rows
         height = self.tactic.tile_rows
-        # The ring expects rows in every step.
-        no_rows = jnp.minimum(ptx.row_offsets(height)[0], NOWHERE)
 
         @pl.loop(0, self.tactic.tile_columns // CHUNK)
         def _(i: jax.Array) -> None:
@@ -64,8 +62,7 @@ class SavedLoop(TransposedLoop):
                 (saved_gmem.at[at], self.weights_smem.at[stage, pl.ds(j * height, height)])
                 for j, saved_gmem in enumerate(self.operands.saved)
             ]
-            rows = self.operands.x, no_rows, jnp.int32(0), self.x_smem.at[stage]
-            self.ring.fill(step, tiles, rows)
+            self.ring.fill(step, tiles)
 
     def outlet(self, first_step: jax.Array, consumer: jax.Array) -> Any:
         return functools.partial(self._rewrite_saved, first_step, consumer)
