@@ -1,6 +1,7 @@
 """A real model against transformers: every MoE block on its real activations, and an answer."""
 
 import importlib
+import json
 import subprocess
 from pathlib import Path
 
@@ -10,12 +11,18 @@ import pytest
 
 from moe_jax._checkpoints import load_layer
 from tests.support.docs import run_examples
-from tests.support.processes import torch_python
+from tests.support.processes import launch, outputs_of, torch_python
 
 from .tiny import relative_error
 
 REPO_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "Why is the sky blue?"
+GENERATE = """
+import json, sys
+from pathlib import Path
+from examples.granite.model import Granite
+print(list(Granite(Path(sys.argv[1]), "float32").generate(json.loads(sys.argv[2]), 64)))
+"""
 
 pytestmark = [pytest.mark.slow, pytest.mark.network]
 
@@ -39,7 +46,9 @@ def test_the_example_gives_the_same_greedy_tokens(recorded, example):
     folder, tokenizer = example.download()
     conversation = tokenizer.encode(example.chat(PROMPT)).ids
     assert conversation == recorded["conversation"].tolist()
-    answer = list(example.Granite(folder, jnp.float32).generate(conversation, 64))
+    # In this process XLA's optimiser is off, and each token would take four times as long.
+    ((output, _),) = outputs_of([launch("-c", GENERATE, folder, conversation, XLA_FLAGS="")])
+    answer = json.loads(output)
     print(f"{len(answer)} tokens: {tokenizer.decode(answer)}")
     assert answer == recorded["answer"].tolist()
 
