@@ -7,7 +7,7 @@ import pytest
 import moe_jax
 from benchmarks import gemm, gemm_problem
 from benchmarks.distributions import Distribution
-from tests.support.targets import CARD, TRITON, assume_h100, on
+from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, assume_h100, on
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_dry_run_lists_the_problems_and_their_tactics(run):
     ]
 
 
-@on(pytest.param("interpreted", marks=pytest.mark.slow), CARD, *TRITON)
+@on(INTERPRETED_SLOW, CARD, *TRITON)
 def test_on_the_kernels(backend, run):
     flags = "--layout=kn,nk", "--tactic=1", "--group_sizes=uniform", "--beta=1"
     result = run(*flags, f"--backend={backend}")

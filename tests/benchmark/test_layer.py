@@ -15,7 +15,7 @@ from benchmarks.workload import Workload
 from moe_jax._measure import rotation, timer
 from tests.benchmark.conftest import H100
 from tests.support.processes import torch_python
-from tests.support.targets import CARD, TRITON, assume_h100, on
+from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, assume_h100, on
 
 TINY = "--experts=4", "--top_k=2", "--hidden=64", "--intermediate=64", "--tokens=5"
 OLMOE = Workload(64, 8, 2048, 1024, jnp.dtype("bfloat16"), "swiglu", Routing("uniform"))
@@ -187,7 +187,7 @@ def test_picking_tactics(command):
     assert "the last is 40" in missing
 
 
-@on(pytest.param("interpreted", marks=pytest.mark.slow), CARD)
+@on(INTERPRETED_SLOW, CARD)
 def test_one_projection_with_a_picked_tactic(backend, run, monkeypatch):
     if jax.default_backend() != "gpu":  # There is no trace to read.
         timing = timer.Timing(20, {"moe_up": 12, "moe_down": 8})

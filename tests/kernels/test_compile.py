@@ -11,6 +11,7 @@ from jax.experimental.mosaic import gpu as mgpu
 import moe_jax
 from pallas_kernels import Operands, Tactic, TileTable, tiled_matmul
 from tests.support.compiler import assert_clean, compile_for_h100, spec
+from tests.support.marks import slow_except
 from tests.support.tactics import FORMS, TACTICS
 from tests.support.targets import H100
 
@@ -76,7 +77,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_except(LAYERS, "olmoe"))
 def test_the_layer_is_five_kernels_with_no_copy_of_its_weights(name):
     tokens, dtype, sizes, settings = LAYERS[name]
     layer = nnx.eval_shape(lambda: moe_jax.MoE(*sizes, param_dtype=dtype, **settings))

@@ -29,7 +29,8 @@ def check(backend, ids, experts, tile_rows):
 
 @on_kernels
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "tile_rows"), [(1, 1, 1, 16), (43, 3, 130, 16), (700, 3, 5, 48)]
+    ("tokens", "top_k", "experts", "tile_rows"),
+    [(1, 1, 1, 16), (43, 3, 130, 16), pytest.param(700, 3, 5, 48, marks=pytest.mark.slow)],
 )
 def test_is_stable_and_builds_the_table(backend, tokens, top_k, experts, tile_rows):
     check(

@@ -16,7 +16,8 @@ from tests.support.data import (
     random_experts,
     random_routes,
 )
-from tests.support.targets import CARD, TRITON, TRITON_CARD, on, with_reference
+from tests.support.marks import slow_except
+from tests.support.targets import CARD, TRITON, TRITON_CARD, on, slowly_interpreted, with_reference
 
 
 def check_shape(backend, tokens, count, top_k, hidden, inner, dtype=jnp.bfloat16, **options):
@@ -25,7 +26,11 @@ def check_shape(backend, tokens, count, top_k, hidden, inner, dtype=jnp.bfloat16
     assert_matches_reference(backend, x, *routes, experts, **options)
 
 
-@pytest.mark.parametrize("activation", [*ACTIVATIONS, moe_jax.ClampedSwiGLU(limit=1.0)], ids=str)
+@pytest.mark.parametrize(
+    "activation",
+    slow_except([*ACTIVATIONS, moe_jax.ClampedSwiGLU(limit=1.0)], "swiglu", "relu2"),
+    ids=str,
+)
 def test_activations(backend, activation):
     experts = random_experts(4, gated=resolve_activation(activation).is_gated, bias=True)
     routes = random_routes(6, 4, 2)
@@ -33,7 +38,10 @@ def test_activations(backend, activation):
 
 
 @pytest.mark.parametrize("tokens", [9, 50, 170], ids=["decode", "medium", "large"])
-@pytest.mark.parametrize(("dtype", "weight_input"), [(jnp.bfloat16, False), (jnp.float16, True)])
+@pytest.mark.parametrize(
+    ("dtype", "weight_input"),
+    [(jnp.bfloat16, False), pytest.param(jnp.float16, True, marks=pytest.mark.slow)],
+)
 def test_every_form_on_sizes_that_no_tile_divides(backend, tokens, dtype, weight_input):
     check_shape(backend, tokens, 2, 2, 192, 320, dtype, weight_input=weight_input)
 
@@ -51,12 +59,13 @@ def test_extreme_counts(backend, tokens, count, top_k):
 @on("xla", CARD, TRITON_CARD)
 @pytest.mark.parametrize("tokens", [3, 400])
 @pytest.mark.parametrize(("hidden", "inner"), [(2880, 2880), (2048, 1408)])
+@pytest.mark.slow
 def test_real_ragged_sizes(backend, tokens, hidden, inner):
     check_shape(backend, tokens, 3, 2, hidden, inner)
 
 
 @on("xla", CARD, TRITON_CARD)
-@pytest.mark.parametrize("tokens", [7, 100, 2000, 20_001])
+@pytest.mark.parametrize("tokens", slow_except([7, 100, 2000, 20_001], 7, 2000))
 def test_many_tokens_on_many_experts(backend, tokens):
     check_shape(backend, tokens, 32, 4, 256, 128)
 
@@ -103,6 +112,7 @@ def test_vmap_over_single_tokens_with_long_inputs(backend):
     assert_close(jax.vmap(layer)(*operands), assert_matches_reference(backend, *operands, experts))
 
 
+@slowly_interpreted
 def test_every_token_to_one_expert(backend):
     ids = np.full((70, 1), 5)
     assert_matches_reference(backend, normal(0, (70, 64)), ids, None, random_experts(16))
@@ -124,7 +134,7 @@ def test_no_expert_adds_exactly_zero(backend, weight_input):
 
 
 @with_reference
-@pytest.mark.parametrize("tokens", [6, 170])
+@pytest.mark.parametrize("tokens", slow_except([6, 170], 6))
 def test_nan_in_one_token_or_an_unused_expert_reaches_no_other_token(backend, tokens):
     x, routes = normal(0, (tokens, 64)), random_routes(tokens, 2, 2)
     experts = random_experts(3, bias=True)
@@ -148,6 +158,7 @@ def test_memory_full_of_nan_beforehand(backend, tokens):
     np.testing.assert_array_equal(moe_jax.apply_experts(*operands, backend=backend), clean)
 
 
+@slowly_interpreted
 def test_only_some_biases_and_in_another_dtype(backend):
     experts = dataclasses.replace(random_experts(4), b_up=normal(1, (4, 64), jnp.float32))
     assert_matches_reference(backend, normal(0, (6, 64)), *random_routes(6, 4, 2), experts)
@@ -159,6 +170,7 @@ def test_leading_axes(backend):
     assert_matches_reference(backend, normal(0, (2, 3, 64)), ids, weights, experts)
 
 
+@slowly_interpreted
 @settings(max_examples=8)
 @given(ids=st.lists(st.integers(-1, 5), min_size=60, max_size=60), seed=st.integers(0, 99))
 def test_any_routing(backend, ids, seed):
@@ -170,12 +182,13 @@ def test_any_routing(backend, ids, seed):
 @on("xla", CARD, TRITON_CARD)
 @settings(max_examples=6)
 @given(st.integers(1, 700), st.integers(1, 20), st.integers(1, 5), st.integers(1, 5))
+@pytest.mark.slow
 def test_any_shape(backend, tokens, count, hidden_chunks, inner_chunks):
     check_shape(backend, tokens, count, min(count, 3), 64 * hidden_chunks, 64 * inner_chunks)
 
 
 @on("xla", CARD, TRITON_CARD)
-@pytest.mark.parametrize("tokens", [8, 300, 3000])
+@pytest.mark.parametrize("tokens", slow_except([8, 300, 3000], 8))
 def test_repeats_are_bit_equal_and_one_program_takes_every_routing(backend, tokens):
     x, experts = normal(0, (tokens, 512)), random_experts(16, 512, 256)
     layer = jax.jit(lambda *operands: moe_jax.apply_experts(*operands, backend=backend))

@@ -110,9 +110,10 @@ OLD_TRITON = "import triton; triton.__version__ = '3.2.0'; del triton.language.t
     "fault",
     [
         pytest.param("sys.modules['jax_triton'] = None", id="absent"),
-        pytest.param(OLD_TRITON, id="old", marks=[needs_triton, pytest.mark.slow]),
+        pytest.param(OLD_TRITON, id="old", marks=needs_triton),
     ],
 )
+@pytest.mark.slow
 def test_triton_is_imported_late_and_one_warning_says_how_to_get_it(fault):
     ((output, errors),) = outputs_of([launch("-c", WITHOUT_JAX_TRITON, fault)])
     assert output == "(3, 8)\n"

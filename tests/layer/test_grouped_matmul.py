@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 
 from moe_jax import grouped_matmul
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, TRITON_CARD, TRITON_INTERPRETED, on, with_reference
+from tests.support.targets import (
+    CARD,
+    TRITON_CARD,
+    TRITON_INTERPRETED,
+    on,
+    slowly_interpreted,
+    with_reference,
+)
 
 
 def check(backend, rows, sizes, depth=128, columns=192, dtype=jnp.bfloat16, meant_sizes=None):
@@ -31,10 +38,12 @@ def test_matches_ragged_dot(backend, rows, sizes):
 
 
 @on("xla", CARD, TRITON_CARD)
+@pytest.mark.slow
 def test_many_tiles_in_float16(backend):
     check(backend, 9000, [4001, 0, 1, 3000, 1500], 320, 2880, jnp.float16)
 
 
+@slowly_interpreted
 @settings(max_examples=8)
 @given(sizes=st.lists(st.integers(0, 20), min_size=4, max_size=4))
 def test_any_sizes(backend, sizes):

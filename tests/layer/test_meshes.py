@@ -47,6 +47,7 @@ def test_sharded_tokens_and_experts(backend, axis_type, caplog):
 
 
 @on("xla", "reference")
+@pytest.mark.slow
 def test_data_parallel_gradients_inside_shard_map(backend, caplog):
     layer, x = moe_jax.MoE(8, 6, 4, 2, backend=backend), normal(0, (6, 8), jnp.float32)
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}

@@ -67,6 +67,7 @@ def test_a_weight_on_the_input_is_not_applied_again(backend):
 
 
 @with_reference
+@pytest.mark.slow
 def test_masked_tokens_count_for_nothing_even_if_nan(backend):
     layer, x = make_layer(backend, **EVERYTHING), normal(0, (6, 64))
     mask = jnp.array([True, False, True, True, False, True])
@@ -152,6 +153,7 @@ def test_dtypes_promote_as_in_flax(x_dtype, param_dtype, dtype, expected):
 
 
 @on("xla", CARD, *TRITON)  # Pallas's interpreter's callbacks cannot be batched.
+@pytest.mark.slow
 def test_vmap_and_scan_over_stacked_layers(backend):
     def build(key):
         return make_layer(backend, seed=key, use_bias=True, bias_init=nnx.initializers.normal(0.5))

@@ -83,6 +83,7 @@ def test_inside_the_users_shard_map(dispatch, check_vma, expected):
     assert_trees_close((nnx.filter_state(d_state, nnx.Param), dx), expected[0])
 
 
+@pytest.mark.slow
 def test_routes_one_token_and_the_dropped_count():
     layer = moe_jax.MoE(*SIZES, parallel=parallel_over("auto", 1.0, expert=4))
     plain = moe_jax.MoE(*SIZES)
@@ -111,6 +112,7 @@ def test_no_device_ever_holds_a_whole_parameter(weight_format):
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < whole
 
 
+@pytest.mark.slow
 def test_a_checkpoint_restores_onto_another_mesh(tmp_path):
     def build(seed=0, **sizes):
         parallel = parallel_over(**sizes)

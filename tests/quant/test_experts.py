@@ -12,7 +12,8 @@ import pytest
 import moe_jax
 from moe_jax import WeightFormat, dequantize, quantize
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.formats import every_format, with_input_scale
+from tests.support.formats import every_format, every_format_mostly_slow, with_input_scale
+from tests.support.marks import slow_except
 from tests.support.targets import TRITON, assume_h100, on, with_reference
 
 ROUNDS_ACTIVATIONS = "fp8", "fp8_block", "mxfp4_fp8"
@@ -55,7 +56,7 @@ def test_a_static_input_scale_replaces_the_per_token_one(backend):
 
 
 @on("xla", *TRITON)
-@every_format
+@every_format_mostly_slow
 def test_matches_the_reference_on_the_same_operands(backend, weight_format):
     experts = quantize(random_experts(4, 192, 160, bias=True), weight_format)
     x, routes = normal(0, (30, 192)).at[3].set(0).at[4, 7].set(3e4), random_routes(30, 4, 2)
@@ -68,7 +69,7 @@ def test_matches_the_reference_on_the_same_operands(backend, weight_format):
 
 
 @with_reference
-@pytest.mark.parametrize("name", ROUNDS_ACTIVATIONS)
+@pytest.mark.parametrize("name", slow_except(ROUNDS_ACTIVATIONS, "fp8"))
 def test_a_row_of_zeros_gives_zeros_and_nan_stays_in_its_row(backend, name):
     x = normal(0, (4, 64)).at[1].set(0).at[2, 3].set(jnp.nan)
     experts = quantize(random_experts(2), name)

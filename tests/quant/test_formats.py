@@ -135,6 +135,7 @@ def test_under_jit_a_weight_that_is_not_finite_stays_visible(weight_format, bad)
 
 @settings(max_examples=12)
 @given(st.sampled_from(FORMATS), st.lists(st.integers(1, 3), max_size=2), st.integers(1, 200))
+@pytest.mark.slow
 def test_any_shape_comes_back_near_itself(weight_format, stack, depth):
     w = normal(0, (*stack, depth, 20))
     small = quantize(w, weight_format)

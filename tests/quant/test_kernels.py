@@ -12,8 +12,18 @@ from moe_jax import WeightFormat, dequantize, quantize
 from moe_jax._quant.array import pack_matrix, rounds_activations
 from moe_jax._quant.schemes import SCHEMES, Parts
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.formats import every_format, name_of, with_input_scale
-from tests.support.targets import CARD, TRITON, TRITON_CARD, interpreted, kernels_of, on, on_kernels
+from tests.support.formats import every_format, every_format_mostly_slow, name_of, with_input_scale
+from tests.support.marks import slow_except
+from tests.support.targets import (
+    CARD,
+    INTERPRETED_SLOW,
+    TRITON,
+    TRITON_CARD,
+    interpreted,
+    kernels_of,
+    on,
+    on_kernels,
+)
 
 
 def check(backend, experts, tokens, dtype=jnp.bfloat16, activation="swiglu", weight_input=False):
@@ -26,12 +36,12 @@ def check(backend, experts, tokens, dtype=jnp.bfloat16, activation="swiglu", wei
 
 
 @on_kernels
-@every_format
+@every_format_mostly_slow
 def test_few_tokens_on_sizes_that_no_block_divides(backend, weight_format):
     check(backend, quantize(random_experts(3, 192, 320, bias=True), weight_format), 9)
 
 
-@on(CARD, pytest.param("interpreted", marks=pytest.mark.slow), *TRITON)
+@on(CARD, INTERPRETED_SLOW, *TRITON)
 @every_format
 def test_many_tokens_in_float16_with_the_weight_on_the_input(backend, weight_format):
     experts = quantize(random_experts(2, 320, 192, bias=True), weight_format)
@@ -66,7 +76,7 @@ def test_static_input_scales(backend, static):
 
 
 @on_kernels
-@pytest.mark.parametrize("name", ["fp8_block", "int8", "mxfp4_fp8"])
+@pytest.mark.parametrize("name", slow_except(["fp8_block", "int8", "mxfp4_fp8"], "mxfp4_fp8"))
 def test_grouped_matmul(backend, name):
     lhs, sizes = normal(0, (24, 192)), jnp.array([7, 0, 13])
     rhs = quantize(normal(1, (3, 192, 320)), name)

@@ -12,13 +12,13 @@ import moe_jax
 from moe_jax import MoE, dequantize, quantize
 from tests.stored.cases import variables_of
 from tests.support.data import assert_close, normal
-from tests.support.formats import every_format
+from tests.support.formats import every_format_mostly_slow
 
 SIZES = 64, 96, 4, 2
 X = np.random.default_rng(0).standard_normal((5, 64), np.float32)
 
 
-@every_format
+@every_format_mostly_slow
 def test_orbax_restores_into_a_layer_that_never_had_full_weights(tmp_path, weight_format):
     layer = quantize(MoE(*SIZES, rngs=nnx.Rngs(1)), weight_format)
     graph, abstract = nnx.split(nnx.eval_shape(lambda: MoE(*SIZES, weight_format=weight_format)))
@@ -97,6 +97,7 @@ def test_the_rest_of_the_layer_still_trains():
     assert all(g.any() and jnp.isfinite(g).all() for g in jax.tree.leaves(gradients))
 
 
+@pytest.mark.slow
 def test_scan_over_stacked_layers():
     keys = jax.random.split(jax.random.key(0), 2)
     stack = nnx.vmap(lambda key: MoE(*SIZES, weight_format="nvfp4", rngs=nnx.Rngs(key)))(keys)

@@ -16,7 +16,7 @@ from tests.support.targets import CARD, on
 
 # With 32 experts and top-4, these token counts get every tile height.
 _TOKENS = 1, 32, 128, 256, 350, 512, 768, 1000, 8192
-_QUICK = {("fp8", 1), ("fp8_block", 8192), ("int4+zero", 1000), ("mxfp4_fp8", 32)}
+_QUICK = {("fp8", 1), ("int4+zero", 1000)}
 
 
 def _cases():

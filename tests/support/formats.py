@@ -4,6 +4,7 @@ import pytest
 
 from moe_jax import WeightFormat
 from moe_jax._quant.schemes import SCHEMES
+from tests.support.marks import slow_except
 
 FORMATS = [*map(WeightFormat, SCHEMES), WeightFormat("int4", group_size=32, zero_point=True)]
 
@@ -18,3 +19,7 @@ def with_input_scale(fp8_matrices, scales):
 
 
 every_format = pytest.mark.parametrize("weight_format", FORMATS, ids=name_of)
+# For costly tests. The quick two are one that rounds the activations and one that is packed.
+every_format_mostly_slow = pytest.mark.parametrize(
+    "weight_format", slow_except(FORMATS, WeightFormat("fp8_block"), FORMATS[-1]), ids=name_of
+)

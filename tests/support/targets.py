@@ -30,6 +30,7 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists
 
 CARD = pytest.param("hopper", marks=pytest.mark.gpu)
 TRITON_CARD = pytest.param("triton", marks=pytest.mark.gpu)
+INTERPRETED_SLOW = pytest.param("interpreted", marks=pytest.mark.slow)
 TRITON_INTERPRETED = pytest.param("triton_interpreted", marks=needs_triton)
 TRITON_SLOW = pytest.param("triton_interpreted", marks=[needs_triton, pytest.mark.slow])
 TRITON = TRITON_SLOW, TRITON_CARD
@@ -42,6 +43,7 @@ def on(*targets):
 
 
 with_reference = on("reference", *TARGETS)
+slowly_interpreted = on("xla", INTERPRETED_SLOW, CARD, *TRITON)
 on_kernels = on("interpreted", CARD, *TRITON)
 
 

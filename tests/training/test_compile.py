@@ -143,6 +143,7 @@ def test_inside_shard_map_and_vmap():
 
 
 @pytest.mark.compile
+@pytest.mark.slow
 def test_grouped_matmul():
     def gradients(lhs, rhs, sizes):
         y, pull_back = jax.vjp(lambda *pair: moe_jax.grouped_matmul(*pair, sizes), lhs, rhs)

@@ -49,6 +49,7 @@ def test_stacked_float32_layers_with_bfloat16_compute_and_remat(backend, transfo
 
 
 @on("xla", CARD, TRITON_CARD)
+@pytest.mark.slow
 def test_a_restored_run_continues_with_the_same_losses(backend, tmp_path):
     def start():
         layer = make_layer(backend)
@@ -72,6 +73,7 @@ def test_a_restored_run_continues_with_the_same_losses(backend, tmp_path):
     assert later[-1] < first[0] / 2
 
 
+@pytest.mark.slow
 def test_forward_mode_is_refused_except_by_the_reference(backend):
     def jvp(backend):
         layer = make_layer(backend)

@@ -10,7 +10,7 @@ import pytest
 import moe_jax
 from moe_jax._activations import ACTIVATIONS, resolve_activation
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.targets import CARD, TRITON, TRITON_CARD, on, on_kernels
+from tests.support.targets import CARD, TRITON, TRITON_CARD, on, on_kernels, slowly_interpreted
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "activation", "weight_input"))
@@ -105,6 +105,7 @@ def test_many_ungated_tiles_among_empty_experts(backend):
     check(backend, normal(0, (3000, 1024)), 2 * ids, weights, experts, activation="silu")
 
 
+@slowly_interpreted
 def test_empty_experts_and_dropped_pairs_get_exactly_zero_even_if_nan(backend):
     """The interpreter's fresh memory, padding included, is full of NaN too."""
     ids = np.tile(np.int32([[0, -1], [9, 2], [-1, -1]]), (8, 1))
@@ -130,6 +131,7 @@ def test_quantised_experts_have_the_gradients_of_their_values(backend, name):
     assert name == "mxfp4" or not d_experts.w_up.scales.any()
 
 
+@slowly_interpreted
 def test_grouped_matmul(backend):
     sizes, lhs, rhs = jnp.array([8, 0, 135, 0]), normal(0, (150, 192)), normal(1, (4, 192, 64))
     lhs, d_out = lhs.at[143:].set(jnp.nan), normal(2, (150, 64))

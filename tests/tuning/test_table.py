@@ -165,6 +165,7 @@ def test_a_newer_or_foreign_file_is_never_written(path, text):
     assert path.read_text() == text
 
 
+@pytest.mark.slow
 def test_threads_and_processes_at_once_lose_nothing_and_nor_does_a_kill(path):
     adder = PREAMBLE + "print(flush=True)\nfor n in range(100, 150): merge(path, entry(n))"
     killer = PREAMBLE + "os.fsync = lambda _: os.kill(os.getpid(), 9)\nmerge(path, entry(999))"

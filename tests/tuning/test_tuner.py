@@ -22,7 +22,7 @@ from moe_jax._tuning.search import search
 from moe_jax._tuning.table import Table
 from tests.support.data import assert_matches_reference, normal, random_experts, random_routes
 from tests.support.docs import run_examples
-from tests.support.targets import CARD, TRITON, assume_h100, on
+from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, assume_h100, on
 from tests.tuning.jobs import JOB
 
 
@@ -197,7 +197,7 @@ def test_bad_arguments(settings, message):
         tuning.tune(random_experts(2), 1, **settings)
 
 
-@on(pytest.param("interpreted", marks=pytest.mark.slow), CARD, *TRITON)
+@on(INTERPRETED_SLOW, CARD, *TRITON)
 def test_with_the_real_kernels(backend, monkeypatch):
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(trial, "CALLS", 1)
