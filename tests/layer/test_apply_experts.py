@@ -37,7 +37,9 @@ def test_activations(backend, activation):
     assert_matches_reference(backend, normal(0, (6, 64)), *routes, experts, activation=activation)
 
 
-@pytest.mark.parametrize("tokens", [9, 50, 170], ids=["decode", "medium", "large"])
+@pytest.mark.parametrize(
+    "tokens", slow_except([9, 50, 170], 9, 50), ids=["decode", "medium", "large"]
+)
 @pytest.mark.parametrize(
     ("dtype", "weight_input"),
     [(jnp.bfloat16, False), pytest.param(jnp.float16, True, marks=pytest.mark.slow)],
@@ -119,7 +121,7 @@ def test_every_token_to_one_expert(backend):
 
 
 @with_reference
-@pytest.mark.parametrize("weight_input", [False, True])
+@pytest.mark.parametrize("weight_input", slow_except([False, True], True))
 def test_no_expert_adds_exactly_zero(backend, weight_input):
     def run(ids, weights):
         x, experts = normal(0, (3, 64)), random_experts(4, bias=True)

@@ -9,7 +9,7 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoE, RoutingRule
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, TRITON, on, with_reference
+from tests.support.targets import CARD, TRITON, on, slowly_interpreted, with_reference
 
 EVERYTHING = {
     "routing": RoutingRule("sigmoid", num_groups=2, top_groups=1, scale=2.5),
@@ -35,6 +35,7 @@ def swiglu_mlp(x, w_gate, w_up, w_down):
     return (jax.nn.silu(x @ exact(w_gate)) * (x @ exact(w_up))) @ exact(w_down)
 
 
+@slowly_interpreted
 def test_every_setting_at_once_matches_reference(backend):
     x = normal(0, (2, 3, 64))
     layer, reference = make_layer(backend, **EVERYTHING), make_layer("reference", **EVERYTHING)
@@ -117,6 +118,7 @@ def test_with_no_real_token_everything_is_zero(tokens):
     assert aux.load_balance_loss == aux.z_loss == aux.tokens_per_expert.sum() == 0
 
 
+@slowly_interpreted
 def test_own_routes_give_the_same_result(backend):
     layer, x = make_layer(backend), normal(0, (6, 64))
     np.testing.assert_array_equal(layer(x, routes=layer.route(x)), layer(x))

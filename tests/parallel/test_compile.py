@@ -88,11 +88,12 @@ def rows_moved(report):
     ("dispatch", "expected"),
     [
         ("ragged", {"ragged-all-to-all": 4, "all-gather": 0}),
-        pytest.param("all_to_all", {"all-to-all": 4}, marks=slow),
-        pytest.param("ring", {"collective-permute": 15}, marks=slow),
-        pytest.param("all_gather", {"all-gather": 2, "reduce-scatter": 2}, marks=slow),
+        ("all_to_all", {"all-to-all": 4}),
+        ("ring", {"collective-permute": 15}),
+        ("all_gather", {"all-gather": 2, "reduce-scatter": 2}),
     ],
 )
+@slow
 def test_a_training_step_has_just_these_collectives(dispatch, expected):
     report = compile_layer(train, dispatch, SMALL, TOKENS, expert=4, tensor=2)
     assert rows_moved(report) == expected | {"all-reduce": 2}

@@ -12,7 +12,7 @@ from moe_jax import WeightFormat, dequantize, quantize
 from moe_jax._quant.array import pack_matrix, rounds_activations
 from moe_jax._quant.schemes import SCHEMES, Parts
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.formats import every_format, every_format_mostly_slow, name_of, with_input_scale
+from tests.support.formats import every_format, name_of, with_input_scale
 from tests.support.marks import slow_except
 from tests.support.targets import (
     CARD,
@@ -35,8 +35,9 @@ def check(backend, experts, tokens, dtype=jnp.bfloat16, activation="swiglu", wei
     assert_close(y, expected, 1e-2 if rounds_activations(experts.w_up) else 5e-3)
 
 
+@pytest.mark.slow
 @on_kernels
-@every_format_mostly_slow
+@every_format
 def test_few_tokens_on_sizes_that_no_block_divides(backend, weight_format):
     check(backend, quantize(random_experts(3, 192, 320, bias=True), weight_format), 9)
 
@@ -103,8 +104,8 @@ def every_code_and_scale(weight_format):
 @pytest.mark.parametrize(
     "weight_format",
     [
-        *map(WeightFormat, ["int8", "mxfp4", "nvfp4"]),
-        WeightFormat("int4", 64),
+        WeightFormat("mxfp4"),
+        *slow_except([WeightFormat("int8"), WeightFormat("nvfp4"), WeightFormat("int4", 64)]),
         WeightFormat("int4", None, zero_point=True),
     ],
     ids=name_of,

@@ -128,6 +128,7 @@ def test_each_array_gets_its_own_sharding(axis_type):
     assert back.w_down[...].sharding.spec == jax.P(None, "model", None)
 
 
+@pytest.mark.slow
 def test_linen_holds_the_same_arrays():
     init = nn.with_partitioning(nn.initializers.lecun_normal(), ("expert", None, "mlp"))
     module = moe_jax.linen.MoE(*SIZES, weight_format="nvfp4", kernel_init=init)

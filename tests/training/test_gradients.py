@@ -52,6 +52,7 @@ def test_in_float32(backend, weight_input):
     check(backend, x, *random_routes(9, 4, 2), experts, weight_input=weight_input)
 
 
+@slowly_interpreted
 def test_on_sizes_that_no_tile_divides(backend):
     experts = random_experts(2, 192, 320, bias=True)
     check(backend, normal(0, (70, 192)), *random_routes(70, 2, 2), experts)
