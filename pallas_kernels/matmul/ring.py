@@ -80,6 +80,11 @@ class Ring:
         """A consumer has finished reading `step`."""
         plgpu.barrier_arrive(self.emptied.at[self.stage(step)], predicate=predicate)
 
+    def release_before(self, first_step: jax.Array, i: jax.Array | int) -> None:
+        """A consumer has finished reading the step before a tile's i-th, if there is one."""
+        # A turn of the ring keeps the step's number from being negative.
+        self.release(first_step + i + (self.stages - 1), predicate=jnp.int32(i) > 0)
+
     def accumulate(
         self,
         first_step: jax.Array,
@@ -93,21 +98,17 @@ class Ring:
         `start(total, stage, part)` starts one wgmma group.
         """
 
-        def release_before(i: jax.Array) -> None:
-            # A turn of the ring keeps the step's number from being negative.
-            self.release(first_step + i + (self.stages - 1), predicate=i > 0)
-
         def add(i: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             stage = self.acquire(first_step + i)
             totals = [start(total, stage, part) for total, part in zip(totals, parts, strict=True)]
             plgpu.wgmma_wait(len(totals))  # The step before this one has finished.
-            release_before(i)
+            self.release_before(first_step, i)
             self.meanwhile(i)
             return totals
 
         zeros = [ptx.zero_accumulator(shape) for _ in parts]
         totals = ptx.finish_wgmma(lax.fori_loop(0, steps, add, zeros))
-        release_before(jnp.int32(steps))
+        self.release_before(first_step, steps)
         return totals
 
     def _wait_emptied(self, step: jax.Array) -> None:

@@ -28,14 +28,15 @@ def _plain_arrive(barrier: Ref) -> None:
 def arrive_after_copied_rows(barrier: Ref) -> None:
     """Arrives once this warpgroup's `copy_rows` have landed, without waiting for them."""
 
-    def hold_back(arrival: Any) -> None:
+    def defer(arrival: Any) -> None:
         # Every thread must arrive for itself: a leader would not wait for the others' rows.
         _ptx_of(arrival, expected=r"^mbarrier\.arrive\S* _, \[\$0\], 1;$")
-        # It adds one to the arrivals that the barrier awaits, and makes that one when they land.
-        mgpu.utils.inline_ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", arrival.operands[0])
+        deferred = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
+        mgpu.utils.inline_ptx(deferred, arrival.operands[0])
+        arrival.erase()
 
     plgpu.barrier_arrive(barrier)
-    _amend_last(hold_back)
+    _amend_last(defer)
 
 
 @builder.with_twin(plgpu.copy_gmem_to_smem)

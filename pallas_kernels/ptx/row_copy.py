@@ -24,7 +24,9 @@ def row_offsets(count: int) -> tuple[jax.Array, Layout]:
     return lax.div(iota(size), jnp.int32(_THREADS_PER_ROW)), strided(size)
 
 
-def _plain_copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
+def _plain_copy_rows(
+    src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref, *_: bool
+) -> None:
     parts, _, width = dst_smem.shape
     columns = column + jnp.arange(parts * width).reshape(parts, 1, width)
     picked = src_gmem[...].at[rows[::_THREADS_PER_ROW, None], columns]
@@ -32,12 +34,17 @@ def _plain_copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem
 
 
 @builder.with_twin(_plain_copy_rows)
-def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) -> None:
+def copy_rows(
+    src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref, keeps_addresses: bool = False
+) -> None:
     """Starts copying `src_gmem[rows]`, from `column` on.
 
     `dst_smem` is [parts, rows, 128 bytes] with `row_tiling`, and `column` a multiple of all the
     parts' width. `rows` is laid out as by `row_offsets`. A row or a later part that is out of
     bounds is filled with zeros, and reads nothing.
+
+    With `keeps_addresses`, a loop along the rows works out their addresses once, and spends two
+    registers on each.
     """
     (parts, height, width), item_bytes = dst_smem.shape, jnp.dtype(src_gmem.dtype).itemsize
     dst_type = plgpu.RefType(row_tiling(src_gmem.dtype))
@@ -63,16 +70,20 @@ def copy_rows(src_gmem: Ref, rows: jax.Array, column: jax.Array, dst_smem: Ref) 
             limits[part] = arith.select(is_inside, limits[0], constant(0))
         for i, row in enumerate(builder.leading_elements(rows)):
             own_target = arith.addi(target, constant(i * WARPGROUP * _PIECE_BYTES))
-            text = _copy_piece(row_bytes, parts, part_bytes=height * SWIZZLE_BYTES)
-            mgpu.utils.inline_ptx(text, own_target, first_row, row, *limits)
+            source, stride = first_row, row_bytes
+            if keeps_addresses:  # The compiler hoists this product, but not one in inline PTX.
+                skipped = arith.muli(arith.extui(builder.int_type(64), row), constant(stride, 64))
+                source, stride = arith.addi(first_row, skipped), 0
+            text = _copy_piece(stride, parts, part_bytes=height * SWIZZLE_BYTES)
+            mgpu.utils.inline_ptx(text, own_target, source, row, *limits)
 
     start(src_gmem, rows, lax.convert_element_type(column, jnp.int32), dst_smem)
 
 
 def _copy_piece(row_bytes: int, parts: int, part_bytes: int) -> str:
-    """PTX that takes a target, the first row's address, a row, and a limit for each part.
+    """PTX that takes a target, an address, a row, and a limit for each part.
 
-    It works the address out afresh: kept from step to step, it would take twice a row's registers.
+    It reads `row` × `row_bytes` past that address.
     """
     copies = "".join(
         f"setp.ge.u32 zero_fill, $2, ${3 + part}; cp.async.cg.shared.global "

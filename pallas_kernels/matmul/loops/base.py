@@ -113,7 +113,9 @@ class MainLoop(abc.ABC):
             weights = list(self.weight_copies(tile, offset, stage))
             streamed, copies = (weights, []) if self.tactic.stream_weights else ([], weights)
             if rows is not None:
-                gathered = x_gmem, rows, offset, self.x_smem.at[stage]
+                # Kept addresses make packed weights' steps faster, but fp8's slower.
+                keeps_addresses = self.operands.coding.is_packed
+                gathered = x_gmem, rows, offset, self.x_smem.at[stage], keeps_addresses
                 self.ring.fill(step, copies, gathered, streamed)
                 return
             for part in range(parts):

@@ -78,9 +78,11 @@ class PackedLoop(MainLoop):
                     x_smem = self.x_smem.at[stage, part]
                     totals[j] = ptx.wgmma_from_registers(totals[j], next(stream), x_smem)
                     plgpu.wgmma_wait(1)  # Frees the registers of the operand before this one.
-            totals = ptx.finish_wgmma(totals)
-            self.ring.release(first_step + step_in_tile)
-            return totals
+                    if part == j == 0:
+                        self.ring.release_before(first_step, step_in_tile)
+            # The last wgmma runs on while the next step is decoded. With one chunk, ptxas would
+            # then serialise them all.
+            return totals if len(chunks) > 1 else ptx.finish_wgmma(totals)
 
         factors = [self._factor(tile, *chunk) for chunk in chunks]
         zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
@@ -90,6 +92,8 @@ class PackedLoop(MainLoop):
         totals = lax.fori_loop(0, whole_steps, functools.partial(accumulate, tactic.depth), zeros)
         if rest:
             totals = accumulate(rest, whole_steps, totals)
+        totals = ptx.finish_wgmma(totals)
+        self.ring.release_before(first_step, self.steps)
         return [
             total * (along(factor, total.shape, 0) if factor.ndim else factor)
             for total, factor in zip(totals, factors, strict=True)
