@@ -44,7 +44,8 @@ def _in_parts(x: jax.Array, w: jax.Array) -> jax.Array:
 def _summed_twice(x: jax.Array, w: jax.Array) -> jax.Array:
     """XLA would leave a sum over all of H to a few blocks."""
     products = x.reshape(-1, 1).astype(jnp.float32) * w.astype(jnp.float32)
-    sums = jax.lax.optimization_barrier(products.reshape(-1, _PART, w.shape[1]).sum(1))
+    parts = products.reshape(-1, math.gcd(len(w), 2 * _PART), w.shape[1])
+    sums = jax.lax.optimization_barrier(parts.sum(1))
     return sums.sum(0).reshape(*x.shape[:-1], -1)
 
 

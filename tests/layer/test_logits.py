@@ -15,7 +15,7 @@ def plain_logits(x, w):
 
 
 @pytest.mark.parametrize(
-    "shape", [(320,), (1, 1, 320), (2, 3, 320), (5, 704), (1025, 64), (1, 40), (0, 64)], ids=str
+    "shape", [(320,), (1, 1, 384), (2, 3, 320), (5, 704), (1025, 64), (1, 40), (0, 64)], ids=str
 )
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_has_float32s_precision_and_gradients(shape, dtype):
