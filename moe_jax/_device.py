@@ -54,13 +54,20 @@ def _describe(device: Any) -> Device:
 
 
 def l2_bytes(device: Any) -> int:
-    """JAX does not report the L2's size, so this asks the driver that JAX has loaded."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    handle, size = ctypes.c_int(), ctypes.c_int()
-    status = driver.cuDeviceGet(ctypes.byref(handle), device.local_hardware_id)
-    status = status or driver.cuDeviceGetAttribute(
-        ctypes.byref(size), _CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, handle
-    )
-    if status:
-        raise RuntimeError(f"CUDA error {status} while reading the L2 size of {device}.")
+    size = ctypes.c_int()
+    _ask_driver(device, "cuDeviceGetAttribute", size, _CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)
     return size.value
+
+
+def memory_bytes(device: Any) -> int:
+    size = ctypes.c_size_t()
+    _ask_driver(device, "cuDeviceTotalMem_v2", size)
+    return size.value
+
+
+def _ask_driver(device: Any, function: str, answer: Any, *arguments: int) -> None:
+    """For what JAX does not report. It has loaded the driver already."""
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    status = driver.cuDeviceGet(ctypes.byref(handle), device.local_hardware_id)
+    if status := status or getattr(driver, function)(ctypes.byref(answer), *arguments, handle):
+        raise RuntimeError(f"CUDA error {status} in {function} for {device}.")

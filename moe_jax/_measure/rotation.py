@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax._device import l2_bytes
+from moe_jax._device import l2_bytes, memory_bytes
 from moe_jax._experts import Experts
 
 MAX_COPIES = 64
@@ -66,8 +66,11 @@ def cache_bytes() -> int:
 
 def free_bytes() -> int:
     """Device memory that JAX could still allocate."""
-    if stats := jax.local_devices()[0].memory_stats():
+    device = jax.local_devices()[0]
+    if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    # Half of the host's memory is left for everything else.
     held = sum(array.nbytes for array in jax.live_arrays())
+    if device.platform == "gpu":  # The platform allocator keeps no count.
+        return memory_bytes(device) - held
+    # Half of the host's memory is left for everything else.
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - held

@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 
 from benchmarks import shapes, suite
@@ -27,3 +30,11 @@ def test_runs_a_chosen_layer(command, monkeypatch):
     result = command(suite, "--layers=olmoe-train", "--tokens=3", "--baselines=dense,humming")
     rows = [(row["implementation"], row["pass"], row["disposition"]) for row in result.rows]
     assert rows == [(name, "train", "passed") for name in ("moe_jax", "router alone", "dense")]
+
+
+@pytest.mark.parametrize(("baselines", "allocator"), [("pytorch", "platform"), ("tokamax", None)])
+def test_jax_gives_its_memory_back_for_pytorch(command, baselines, allocator):
+    with mock.patch.dict(os.environ):
+        os.environ.pop("XLA_PYTHON_CLIENT_ALLOCATOR", None)
+        command(suite, "--dry_run", "--layers=olmoe", f"--baselines={baselines}")
+        assert os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == allocator

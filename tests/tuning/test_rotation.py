@@ -1,9 +1,13 @@
 """The copies that keep a timed program's operands out of L2."""
 
+import types
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe_jax._device import memory_bytes
 from moe_jax._measure import rotation
 from tests.support.data import random_experts
 
@@ -37,3 +41,16 @@ def test_a_rank_with_no_tokens_copies_only_what_memory_allows(monkeypatch):
     elsewhere = [(np.array([[-3, 8]]), None)] * 8
     assert len(rotated(monkeypatch, 2, elsewhere)[0]) == rotation.MAX_COPIES
     assert len(rotated(monkeypatch, 2, elsewhere, free_bytes=4 * 20 * EXPERT_BYTES)[0]) == 3
+
+
+def test_a_gpu_whose_allocator_keeps_no_count_has_its_own_memory_free(monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    monkeypatch.setattr(jax, "live_arrays", lambda: [X])
+    monkeypatch.setattr(rotation, "memory_bytes", lambda _: 1000)
+    assert rotation.free_bytes() == 1000 - 128
+
+
+@pytest.mark.gpu
+def test_the_driver_gives_a_hopper_cards_memory():
+    assert 64e9 < memory_bytes(jax.devices()[0]) < 160e9
