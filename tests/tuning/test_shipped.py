@@ -26,7 +26,7 @@ def counts():
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_covers_each_standard_layer(counts, name):
-    assert counts[name] >= ({8192} if LAYERS[name].is_training else set(BUCKETS))
+    assert counts[name] >= ({2048, 4096, 8192} if LAYERS[name].is_training else set(BUCKETS))
 
 
 def test_has_no_entry_that_cannot_be_used(counts):
