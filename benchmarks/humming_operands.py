@@ -28,7 +28,7 @@ def humming_operands(workload: Workload, experts: moe_jax.Experts) -> dict[str, 
         ("down", [(experts.w_down, experts.b_down)]),
     ):
         matrices: Any = [w for w, _ in parts]
-        arrays[f"codes_{name}"] = np.concatenate([np.asarray(_bytes(w)) for w in matrices], axis=1)
+        arrays[f"codes_{name}"] = np.asarray(jnp.concatenate([_bytes(w) for w in matrices], axis=1))
         arrays[f"scales_{name}"] = np.concatenate([np.asarray(w.scales).mT for w in matrices], 1)
         if workload.has_bias:
             arrays[f"b_{name}"] = np.concatenate([np.asarray(b) for _, b in parts], axis=1)

@@ -78,7 +78,7 @@ def main() -> None:
         )
 
     files = sorted((folder / "operands").iterdir())
-    program = _program({file.stem: load(np.load(file)) for file in files}, settings)
+    program = _program({file.stem: load(np.load(file, mmap_mode="c")) for file in files}, settings)
     if settings["device"] == "cuda":
         results, spans = _on_gpu(program, settings["runs"], settings["cuda_graphs"])
     else:
