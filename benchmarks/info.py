@@ -19,7 +19,13 @@ from moe_jax._tuning.table import Table, TableError
 
 _PACKAGES = "jaxlib", "flax", "jax-cuda12-plugin", "jax-cuda13-plugin", "tokamax", "torch"
 _PROPERTIES = "compute_capability", "core_count", "shared_memory_per_block_optin"
-_VARIABLES = "MOE_JAX_TUNING", "JAX_PLATFORMS", "XLA_FLAGS", "CUDA_VISIBLE_DEVICES"
+_VARIABLES = (
+    "MOE_JAX_TUNING",
+    "JAX_PLATFORMS",
+    "XLA_FLAGS",
+    "CUDA_VISIBLE_DEVICES",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
 
 
 def _facts() -> Iterator[tuple[str, object]]:

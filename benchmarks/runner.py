@@ -54,7 +54,7 @@ class Runner:
         names = default_baselines
         if (text := options.baselines) is not None:
             names = sweep.names("baselines", text, baselines.NAMES) if text else []
-        if pytorch.MODULES.keys() & names:  # JAX's own allocator never gives memory back.
+        if pytorch.MODULES.keys() & names:  # JAX's usual allocator never gives memory back.
             os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
         method = Method.of(options)
         return cls(options.backend, names, method, options.dry_run, options.torch_python)

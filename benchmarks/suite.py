@@ -74,8 +74,9 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError("These layers would take hours with no GPU. Try benchmarks.layer.")
     table = runner.start_table(options, entries)
     for entry in entries:
-        is_quantized = entry.workload.weight_format is not None
-        peers = [name for name in with_all_peers.baselines if (name == "humming") == is_quantized]
+        peers, is_quantized = with_all_peers.baselines, entry.workload.weight_format is not None
+        if options.baselines is None:  # One that the user named gets a row, if only to say why not.
+            peers = [name for name in peers if (name == "humming") == is_quantized]
         dataclasses.replace(with_all_peers, baselines=peers).run(entry, table)
     return table.exit_status(options.dry_run)
 

@@ -71,6 +71,6 @@ def free_bytes() -> int:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     held = sum(array.nbytes for array in jax.live_arrays())
     if device.platform == "gpu":  # The platform allocator keeps no count.
-        return memory_bytes(device) - held
+        return memory_bytes(device) * 9 // 10 - held  # CUDA needs some for itself.
     # Half of the host's memory is left for everything else.
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 - held

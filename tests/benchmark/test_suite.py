@@ -29,7 +29,8 @@ def test_runs_a_chosen_layer(command, monkeypatch):
     monkeypatch.setattr(suite, "_has_gpu", lambda: True)
     result = command(suite, "--layers=olmoe-train", "--tokens=3", "--baselines=dense,humming")
     rows = [(row["implementation"], row["pass"], row["disposition"]) for row in result.rows]
-    assert rows == [(name, "train", "passed") for name in ("moe_jax", "router alone", "dense")]
+    passed = [(name, "train", "passed") for name in ("moe_jax", "router alone", "dense")]
+    assert rows == [*passed, ("humming", "train", "not_supported")]
 
 
 @pytest.mark.parametrize(("baselines", "allocator"), [("pytorch", "platform"), ("tokamax", None)])

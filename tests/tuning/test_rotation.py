@@ -48,7 +48,7 @@ def test_a_gpu_whose_allocator_keeps_no_count_has_its_own_memory_free(monkeypatc
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     monkeypatch.setattr(jax, "live_arrays", lambda: [X])
     monkeypatch.setattr(rotation, "memory_bytes", lambda _: 1000)
-    assert rotation.free_bytes() == 1000 - 128
+    assert rotation.free_bytes() == 900 - 128
 
 
 @pytest.mark.gpu
