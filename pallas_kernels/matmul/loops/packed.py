@@ -84,7 +84,11 @@ class PackedLoop(MainLoop):
             # then serialise them all.
             return totals if len(chunks) > 1 else ptx.finish_wgmma(totals)
 
-        factors = [self._factor(tile, *chunk) for chunk in chunks]
+        def load_factors() -> list[jax.Array]:
+            return [self._factor(tile, *chunk) for chunk in chunks]
+
+        # The loop hides these loads, but a tall tile's has no registers to spare for them.
+        factors = load_factors() if tactic.is_short else None
         zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
         # Decoding is the cost here, so a last step stops at the end of `x`.
         rest = self.operands.x.shape[1] % tactic.depth if tactic.split_k == 1 else 0
@@ -92,6 +96,7 @@ class PackedLoop(MainLoop):
         totals = lax.fori_loop(0, whole_steps, functools.partial(accumulate, tactic.depth), zeros)
         if rest:
             totals = accumulate(rest, whole_steps, totals)
+        factors = factors or load_factors()
         totals = ptx.finish_wgmma(totals)
         self.ring.release_before(first_step, self.steps)
         return [
