@@ -1,5 +1,6 @@
 """The layer as a JAX user would build it without moe-jax."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -15,9 +16,7 @@ from moe_jax._measure.trial import Layer
 
 type RaggedDot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
-NAMES = "dense", "ragged_dot", "tokamax", "pytorch", "humming"
-# Where each has its `ragged_dot`. A module is imported only when its baseline is asked for.
-_MODULES = {"ragged_dot": "jax.lax", "tokamax": "tokamax"}
+NAMES = "dense", "ragged_dot", "tokamax", "tokamax_triton", "pytorch", "humming"
 
 
 class Fused(NamedTuple):
@@ -30,7 +29,7 @@ class Fused(NamedTuple):
 
 
 def default_names() -> list[str]:
-    return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
+    return ["ragged_dot", "tokamax"] if importlib.util.find_spec("tokamax") else ["ragged_dot"]
 
 
 def fuse(experts: moe_jax.Experts) -> Fused:
@@ -42,13 +41,21 @@ def fuse(experts: moe_jax.Experts) -> Fused:
 
 
 def load(name: str, activation: ActivationLike) -> Layer:
-    if name == "dense":
-        return functools.partial(_dense_layer, resolve_activation(activation))
-    return functools.partial(_ragged_layer, load_ragged_dot(name), resolve_activation(activation))
+    layer: Callable[..., jax.Array] = _dense_layer
+    if name != "dense":
+        layer = functools.partial(_ragged_layer, load_ragged_dot(name))
+    # A timed program's calls then share one lowering of its kernels.
+    return jax.jit(functools.partial(layer, resolve_activation(activation)))
 
 
 def load_ragged_dot(name: str) -> RaggedDot:
-    return importlib.import_module(_MODULES[name]).ragged_dot
+    if name == "ragged_dot":
+        return jax.lax.ragged_dot
+    with contextlib.suppress(ImportError):  # With Triton 3.6, this must come before jax-triton.
+        importlib.import_module("moe_triton.kernels")
+    implementation = "triton" if name == "tokamax_triton" else None
+    ragged_dot = importlib.import_module("tokamax").ragged_dot
+    return functools.partial(ragged_dot, implementation=implementation)
 
 
 def _activate(activation: Activation, projected: jax.Array) -> jax.Array:

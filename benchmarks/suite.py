@@ -3,7 +3,7 @@
   python -m benchmarks.suite --output=results.csv
   python -m benchmarks.report results.csv
 
-It needs a GPU with 40 GB of memory. A peer that is not installed gets a `not_run` row.
+It needs a GPU with 80 GB of memory. A peer that is not installed gets a `not_run` row.
 """
 
 import dataclasses
@@ -38,6 +38,13 @@ class Layer(NamedTuple):
         usual = shapes.TOKEN_COUNTS[-1:] if self.is_training else shapes.TOKEN_COUNTS
         return Entry(workload, tuple(tokens or usual), self.preset)
 
+    @property
+    def peers(self) -> tuple[str, ...]:
+        if self.dtype != "bf16":
+            return ("humming",)
+        # On an H100, tokamax 0.0.17's default kernel for weight gradients gives wrong results.
+        return "tokamax_triton" if self.is_training else "tokamax", "pytorch"
+
 
 _PLAIN = "olmoe", "qwen3-30b", "mixtral"
 LAYERS = {
@@ -47,7 +54,7 @@ LAYERS = {
     "deepseek-v3-fp8": Layer("deepseek-v3", "fp8_block"),
     "gpt-oss-20b-mxfp4": Layer("gpt-oss-20b", "mxfp4"),
 }
-_PEERS = "tokamax", "pytorch", "humming"
+_PEERS = "tokamax", "tokamax_triton", "pytorch", "humming"
 
 
 def _define_flags(values: Flags) -> None:
@@ -66,17 +73,16 @@ def main(argv: Sequence[str]) -> int:
         argv, __doc__, _define_flags, method.define_flags, output.define_flags
     )
     tokens = None if options.tokens is None else sweep.integers("tokens", options.tokens)
-    names = sweep.names("layers", options.layers, LAYERS)
-    entries = [LAYERS[name].entry(tokens, options.seed) for name in names]
+    layers = [LAYERS[name] for name in sweep.names("layers", options.layers, LAYERS)]
+    entries = [layer.entry(tokens, options.seed) for layer in layers]
     with_all_peers = runner.Runner.of(options, _PEERS)
     with_all_peers.check(entries)
     if not (_has_gpu() or options.dry_run):
         raise UsageError("These layers would take hours with no GPU. Try benchmarks.layer.")
     table = runner.start_table(options, entries)
-    for entry in entries:
-        peers, is_quantized = with_all_peers.baselines, entry.workload.weight_format is not None
-        if options.baselines is None:  # One that the user named gets a row, if only to say why not.
-            peers = [name for name in peers if (name == "humming") == is_quantized]
+    for layer, entry in zip(layers, entries, strict=True):
+        # One that the user named gets a row, if only to say why it did not run.
+        peers = layer.peers if options.baselines is None else with_all_peers.baselines
         dataclasses.replace(with_all_peers, baselines=peers).run(entry, table)
     return table.exit_status(options.dry_run)
 
