@@ -18,8 +18,8 @@ from benchmarks.method import Method
 from benchmarks.result import NotSupportedError, Result, verdict
 from benchmarks.workload import Route, Workload
 from moe_jax._activations import resolve_activation
+from moe_jax._apply import Pipeline
 from moe_jax._backends import TILED_BACKENDS
-from moe_jax._functions import Pipeline
 from moe_jax._logits import logits_of
 from moe_jax._measure import trial
 from moe_jax._measure.rotation import Reads, bytes_in, calls_that_fit

@@ -19,7 +19,7 @@ from benchmarks.method import Method
 from benchmarks.output import Output
 from benchmarks.result import NotSupportedError, Result
 from moe_jax._backends import BACKEND_NAMES, TILED_BACKENDS, choose_backend
-from moe_jax._functions import experts_problem
+from moe_jax._backends.problem import experts_problem
 from moe_jax._tuning.plan import Plan
 
 type Measure = Callable[[Case, Result], Result]

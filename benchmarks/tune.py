@@ -20,7 +20,7 @@ from benchmarks.result import Result
 from benchmarks.routings import Routing
 from moe_jax import _checks, tuning
 from moe_jax._backends import TILED_BACKENDS, choose_tiled_backend
-from moe_jax._functions import experts_problem
+from moe_jax._backends.problem import experts_problem
 from moe_jax._measure.trial import first_line
 from moe_jax._tuning.table import merge
 from moe_jax._tuning.tuner import DEFAULT_TOKENS

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from moe_jax import _checks
 from moe_jax._activations import resolve_activation
+from moe_jax._apply import apply_and_count
 from moe_jax._aux import Aux, measure
 from moe_jax._backends import reference, xla
 from moe_jax._experts import Experts
-from moe_jax._functions import apply_and_count, route
 from moe_jax._logits import logits_of
 from moe_jax._meshes import shard_like
 from moe_jax._parallel.layout import Layout
@@ -21,6 +21,7 @@ from moe_jax._parallel.tokens import over_tokens
 from moe_jax._parameters import SHARED, check_arrays, experts_in
 from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import common_dtype, is_quantized
+from moe_jax._route import route
 from moe_jax._settings import Settings
 
 type Routes = tuple[ArrayLike, ArrayLike | None]

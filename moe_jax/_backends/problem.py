@@ -3,6 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from moe_jax._experts import MATRICES, Experts
+from moe_jax._quant.array import Matrix, QuantizedArray, format_of
 from moe_jax._quant.format import WeightFormat
 
 
@@ -15,3 +21,32 @@ class Problem:
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the matrices.
     formats: Mapping[str, WeightFormat | None] = dataclasses.field(default_factory=dict)
     widens_result: bool = False  # Whether bfloat16 operands are to give a float32 result.
+
+
+def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
+    """What `apply_experts` asks of a back end, for an x of `dtype`."""
+    matrices = {name: w for name in MATRICES if (w := getattr(experts, name)) is not None}
+    return Problem(
+        experts.num_experts,
+        {"x": jnp.dtype(dtype).name} | _plain_dtypes(**matrices),
+        {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
+        {name: _kernel_format(w) for name, w in matrices.items()},
+    )
+
+
+def matmul_problem(lhs: jax.Array, rhs: Matrix, result: jnp.dtype) -> Problem:
+    """What `grouped_matmul` asks of a back end."""
+    groups, depth, columns = rhs.shape
+    # Not float16: the backward kernels round the result's gradient, which might leave its range.
+    widens = lhs.dtype == jnp.bfloat16 and result == jnp.float32
+    dtypes = _plain_dtypes(lhs=lhs, rhs=rhs) | ({} if widens else {"the result": result.name})
+    return Problem(groups, dtypes, {"K": depth, "N": columns}, widens_result=widens)
+
+
+def _kernel_format(w: Matrix) -> WeightFormat | None:
+    """XLA applies static input scales, so matrices may differ in those."""
+    return (found := format_of(w)) and dataclasses.replace(found, input_scale=False)
+
+
+def _plain_dtypes(**arrays: Matrix) -> dict[str, str]:
+    return {name: a.dtype.name for name, a in arrays.items() if not isinstance(a, QuantizedArray)}

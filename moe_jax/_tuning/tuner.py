@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
 from moe_jax._backends import TILED_BACKENDS, choose_tiled_backend
+from moe_jax._backends.problem import experts_problem
 from moe_jax._experts import Experts, checked_experts
-from moe_jax._functions import experts_problem
 from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._tuning import lookup

@@ -6,7 +6,7 @@ import pytest
 
 import moe_jax
 from moe_jax._activations import resolve_activation
-from moe_jax._functions import Pipeline
+from moe_jax._apply import Pipeline
 from moe_jax._parallel.dispatch.exchange import Routed
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.meshes import STRATEGIES, make_mesh

@@ -1,0 +1,119 @@
+"""`apply_experts`: checks its arguments, then hands them to a back end on each device."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from moe_jax import _checks
+from moe_jax._activations import Activation, ActivationLike, resolve_activation
+from moe_jax._backends import (
+    BACKEND_NAMES,
+    BACKENDS,
+    choose_backend,
+)
+from moe_jax._backends.problem import experts_problem
+from moe_jax._experts import Experts, checked_experts
+from moe_jax._meshes import on_whole_arrays, shard_like
+from moe_jax._parallel.config import Parallel
+from moe_jax._parallel.dispatch.exchange import Routed
+from moe_jax._parallel.layout import Layout
+from moe_jax._parallel.shard import apply_in_parallel
+from moe_jax._promotion import with_standard_promotion
+
+
+def apply_experts(
+    x: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike | None,
+    experts: Experts,
+    activation: ActivationLike = "swiglu",
+    weight_input: bool = False,
+    backend: str = "auto",
+    parallel: Parallel | None = None,
+) -> jax.Array:
+    """Returns y[t] = Σⱼ weights[t, j] · expert[ids[t, j]](x[t]), in x's dtype.
+
+    >>> doubler = Experts(None, w_up=jnp.full((1, 1, 1), 2.0), w_down=jnp.ones((1, 1, 1)))
+    >>> x, ids, weights = jnp.array([[3.0]]), jnp.array([[0, -1]]), jnp.array([[0.5, 9.0]])
+    >>> apply_experts(x, ids, weights, doubler, activation="relu").tolist()
+    [[3.0]]
+
+    Args:
+      x: [..., H].
+      ids: Integers [..., k]. One outside [0, E) means "no expert" and adds exactly zero. A
+        repeated one counts each time.
+      weights: [..., k], or None for ones.
+      experts: The matrices and biases.
+      activation: "swiglu", "geglu", "relu", "relu2", "gelu", "silu", "identity", or a
+        `ClampedSwiGLU`.
+      weight_input: Whether a weight multiplies the expert's input rather than its output.
+      backend: "auto", "hopper", "triton", "xla" or "reference".
+      parallel: How to spread the work over a mesh. Inside a `jax.shard_map`, the arrays are this
+        device's shards, and the tokens are the same along the tensor axis.
+    """
+    return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, parallel)[0]
+
+
+@with_standard_promotion
+def apply_and_count(
+    x: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike | None,
+    experts: Experts,
+    activation: ActivationLike,
+    weight_input: bool,
+    backend: str,
+    parallel: Parallel | None,
+) -> tuple[jax.Array, jax.Array]:
+    """`apply_experts`, and the number of pairs that were dropped."""
+    layout = None if parallel is None else Layout.of(parallel)
+    experts = checked_experts(experts, activation, layout.manual_shards if layout else None)
+    x = _checks.floats("x", x)
+    _checks.last_axis("x", x, experts.hidden_size * _hidden_shards(layout), "H")
+    ids = _checks.ids("ids", ids, x)
+    weights = None if weights is None else _checks.float32s("weights", weights)
+    if weights is not None:
+        _checks.shape("weights", weights, ids.shape, "ids.shape")
+    _checks.flag("weight_input", weight_input)
+    _checks.choice("backend", backend, BACKEND_NAMES)
+    pipeline = Pipeline(resolve_activation(activation), bool(weight_input), backend)
+    none_dropped = jnp.zeros((), jnp.int32)
+    if ids.size == 0:
+        choose_backend(backend, experts_problem(x.dtype, experts))
+        return jnp.zeros_like(x), none_dropped
+
+    if layout is not None:
+        y, dropped = apply_in_parallel(layout, pipeline, Routed(x, ids, weights), experts)
+        return shard_like(y, x, last_axis=True), dropped
+
+    def run(routed: Routed, experts: Experts) -> jax.Array:
+        return pipeline(jax.tree.map(_as_rows, routed), experts).reshape(x.shape)
+
+    y = on_whole_arrays(run, Routed(x, ids, weights), experts)
+    return shard_like(y, x, last_axis=True), none_dropped
+
+
+def _hidden_shards(layout: Layout | None) -> int:
+    return 1 if layout is None else layout.manual_shards("w_up")[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """`apply_experts` on one device, for checked rows."""
+
+    activation: Activation
+    weight_input: bool
+    backend: str
+
+    def __call__(self, routed: Routed, experts: Experts, live_share: float = 1.0) -> jax.Array:
+        _checks.rows("rows × top_k", routed.ids.size)
+        stages = BACKENDS[choose_backend(self.backend, experts_problem(routed.x.dtype, experts))]
+        return stages.apply_experts(
+            *routed, experts, self.activation, self.weight_input, live_share
+        )
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(-1, array.shape[-1])

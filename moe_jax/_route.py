@@ -1,0 +1,67 @@
+"""`route`: checks its arguments, then hands them to a back end."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from moe_jax import _checks
+from moe_jax._backends import (
+    BACKENDS,
+    choose_routing_backend,
+)
+from moe_jax._backends.problem import Problem
+from moe_jax._meshes import on_whole_arrays, shard_like
+from moe_jax._promotion import with_standard_promotion
+from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
+
+
+@with_standard_promotion
+def route(
+    logits: ArrayLike,
+    top_k: int,
+    rule: RoutingRule = DEFAULT_RULE,
+    bias: ArrayLike | None = None,
+    *,
+    backend: str = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """Chooses each token's `top_k` experts, best first. Ties go to the lowest id; NaN ranks last.
+
+    >>> ids, weights = route(jnp.log(jnp.array([[1.0, 6.0, 1.0, 2.0]])), top_k=2)
+    >>> ids.tolist(), weights.round(2).tolist()
+    ([[1, 3]], [[0.75, 0.25]])
+
+    Args:
+      logits: [..., E].
+      top_k: How many distinct experts a token gets.
+      rule: How logits become scores, and scores weights. Its `weight_input` plays no part here:
+        pass that to `apply_experts`.
+      bias: [E], added to the scores for the choice only. The weights do not see it.
+      backend: "auto", "hopper", "triton", "xla" or "reference".
+
+    Returns:
+      int32 ids and float32 weights, both [..., top_k].
+    """
+    logits = _checks.floats("logits", logits).astype(jnp.float32)
+    if logits.ndim == 0:
+        raise ValueError("logits must have shape [..., E], but got a scalar.")
+    *batch, experts = logits.shape
+    _checks.count("E, the last axis of logits,", experts, most=_checks.MAX_EXPERTS)
+    _checks.instance("rule", rule, RoutingRule)
+    check_rule(rule, experts, top_k)
+    _checks.rows("tokens × top_k", math.prod(batch) * int(top_k))
+    if bias is not None:
+        bias = _checks.float32s("bias", bias)
+        _checks.shape("bias", bias, (experts,), "[E]")
+    stages = BACKENDS[choose_routing_backend(backend, Problem(experts))]
+    shape = (*batch, top_k)
+    if logits.size == 0:
+        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+
+    def run(logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        ids, weights = stages.route(logits.reshape(-1, logits.shape[-1]), bias, int(top_k), rule)
+        return ids.reshape(shape), weights.reshape(shape)
+
+    ids, weights = on_whole_arrays(run, logits, bias)
+    return shard_like(ids, logits), shard_like(weights, logits)
