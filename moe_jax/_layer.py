@@ -23,7 +23,7 @@ from moe_jax._parameters import (
     initial_selection_bias,
     parameters,
 )
-from moe_jax._quant.format import FormatLike
+from moe_jax._quant.format import FormatLike, resolve_format
 from moe_jax._quant.variables import QuantizedWeight
 from moe_jax._rule import DEFAULT_RULE, RoutingRule
 from moe_jax._settings import Settings
@@ -113,7 +113,7 @@ class MoE(nnx.Module):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.router_dtype = router_dtype
-        self.weight_format = weight_format
+        self.weight_format = None if weight_format is None else resolve_format(weight_format)
         self.backend = backend
         self.parallel = parallel
 

@@ -1,6 +1,7 @@
 """Quantised weights inside a Flax module."""
 
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -8,6 +9,8 @@ from flax import nnx
 
 from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
 from moe_jax._quant.format import WeightFormat
+
+_CODES = "_codes"
 
 
 class Frozen(nnx.Variable[jax.Array]):
@@ -25,8 +28,21 @@ class QuantizedWeight(nnx.Module):
             own = None if array is None else Frozen(array, **metadata_of(field, array, metadata))
             setattr(self, name, nnx.data(own))
 
+    def __getitem__(self, key: EllipsisType) -> QuantizedArray:
+        """`layer.w_up[...]` reads the value, as it does a parameter's."""
+        if key is not ...:
+            raise TypeError(f"A quantised weight is read whole, with [...], not with [{key!r}].")
+        return self.get_value()
+
     def get_value(self) -> QuantizedArray:
-        members = (getattr(self, name) for name in stored_names(self.format).values())
+        names = stored_names(self.format).values()
+        # `nnx.update` adds the arrays that it does not know, and overwrites the scales.
+        if foreign := [name for name in vars(self) if name.endswith(_CODES) and name not in names]:
+            raise ValueError(
+                f"A weight in {self.format} was given {foreign[0]}, of another format. "
+                "Build the layer with the checkpoint's weight_format."
+            )
+        members = (getattr(self, name) for name in names)
         arrays: list[Any] = [None if member is None else member.get_value() for member in members]
         return QuantizedArray(*arrays, format=self.format, padding=self.padding)
 
@@ -41,10 +57,12 @@ class QuantizedWeight(nnx.Module):
 def stored_names(weight_format: WeightFormat) -> dict[str, str]:
     """What checkpoints call each of `ARRAY_FIELDS`.
 
-    Two formats can have arrays of the same shapes, and Orbax converts dtypes. Only a name keeps one
-    from being restored as the other.
+    Two formats can have arrays of the same shapes. Orbax converts dtypes, and Flax passes over
+    arrays that only one side has. So only a name keeps one from being restored as the other.
     """
-    return {field: field for field in ARRAY_FIELDS} | {"codes": f"{weight_format.name}_codes"}
+    options = "_zero" * weight_format.zero_point + "_static" * weight_format.input_scale
+    codes = f"{weight_format.name}{options}{_CODES}"
+    return {field: field for field in ARRAY_FIELDS} | {"codes": codes}
 
 
 def metadata_of(field: str, array: jax.Array, metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import moe_jax
 from moe_jax import MoE, dequantize, quantize
@@ -39,6 +39,35 @@ def test_one_format_cannot_be_restored_as_another_with_the_same_shapes(tmp_path)
             checkpointer.restore(tmp_path / "layer", target)
     with pytest.raises(ValueError, match=r"must hold .*int4_codes.* has .*mxfp4_codes"):
         moe_jax.linen.MoE(*SIZES, weight_format=other).apply(variables_of(layer), X)
+
+
+_LOOK_ALIKES = [
+    ("int4", moe_jax.WeightFormat("int4", zero_point=True)),
+    ("fp8", moe_jax.WeightFormat("fp8", input_scale=True)),
+    ("fp8", "fp8_block"),
+    ("mxfp4", "mxfp4_fp8"),
+]
+
+
+@pytest.mark.parametrize(("saved", "wanted"), _LOOK_ALIKES + [pair[::-1] for pair in _LOOK_ALIKES])
+def test_flaxs_lenient_restores_refuse_another_format_too(saved, wanted):
+    source, layer = (
+        nnx.eval_shape(lambda f=f: MoE(*SIZES, weight_format=f)) for f in (saved, wanted)
+    )
+    with pytest.raises(ValueError, match="_codes"):
+        serialization.from_state_dict(variables_of(layer), variables_of(source))
+    with pytest.raises(ValueError, match="_codes"):
+        nnx.replace_by_pure_dict(nnx.state(layer), nnx.to_pure_dict(nnx.state(source)))
+    with pytest.raises(ValueError, match=r"of another format|'zero_points'|'input_scale'"):
+        nnx.update(layer, nnx.state(source))
+        layer(X)
+
+
+def test_a_quantised_weight_is_read_as_a_parameter_is():
+    layer = MoE(*SIZES, weight_format="int8")
+    np.testing.assert_array_equal(dequantize(layer.w_up[...]), dequantize(layer).w_up[...])
+    with pytest.raises(TypeError, match="read whole"):
+        layer.w_up[0]
 
 
 def test_flaxs_bridge_uses_linens_collections():
@@ -87,7 +116,7 @@ def test_quantising_copies_the_layer_and_dequantising_keeps_its_result():
 
 def test_building_quantised_is_building_then_quantising():
     built, converted = MoE(*SIZES, weight_format="mxfp4"), quantize(MoE(*SIZES), "mxfp4")
-    jax.tree.map(np.testing.assert_array_equal, built.experts, converted.experts)
+    jax.tree.map(np.testing.assert_array_equal, built, converted)
 
 
 def test_the_rest_of_the_layer_still_trains():

@@ -19,6 +19,7 @@ SIZES = {"hidden_size": 136, "intermediate_size": 24, "num_experts": 2, "top_k":
 _EVERY_PARAMETER = {
     **dict.fromkeys(["use_bias", "use_router_bias", "use_selection_bias", "use_shared_gate"], True),
     "shared_intermediate_size": 8,
+    "num_experts": 3,  # So that there is a choice for the bias to steer.
 }
 _OPTIONS = {
     "every_parameter": _EVERY_PARAMETER,

@@ -14,6 +14,12 @@ from tests.stored.cases import FOLDER, SETTINGS, variables_of
 def record(settings):
     bias_init = jax.nn.initializers.normal(0.5)
     layer = moe_jax.MoE(**settings, backend="reference", bias_init=bias_init, rngs=nnx.Rngs(0))
+    # A new layer's values of these have no effect, and so would not pin their meaning.
+    if layer.use_selection_bias:
+        layer.selection_bias[...] = jnp.array([-1.0, 0.0, 1.0])
+    if layer.weight_format and layer.weight_format.input_scale:
+        for matrix, scale in (layer.w_gate, 0.003), (layer.w_up, 0.02), (layer.w_down, 0.001):
+            matrix.input_scale[...] = jnp.array([scale, 3 * scale])
     x = jax.random.normal(jax.random.key(1), (4, layer.hidden_size), jnp.float32)
     return {"variables": variables_of(layer), "x": x, "y": layer(x)}
 
