@@ -20,6 +20,7 @@ def update_selection_bias(
     Args:
       bias: [..., E], as in a layer's `selection_bias`. Leading axes are stacked layers.
       tokens_per_expert: Integers [..., E], as in `Aux`, summed over the step's whole batch.
+        Each counts up to 2³¹ − 1.
       rate: The size of the step, a scalar.
 
     Returns:
@@ -32,7 +33,9 @@ def update_selection_bias(
     _checks.shape("tokens_per_expert", loads, bias.shape, "bias.shape")
     rate = _checks.array("rate", rate)
     _checks.rank("rate", rate, 0, "[]")
-    # In integers, since float32 cannot tell large loads apart.
-    mean, rest = jnp.divmod(loads.sum(-1, keepdims=True), bias.shape[-1])
+    # In integers, since float32 cannot tell large loads apart; divided first, to stay in range.
+    shares, rests = jnp.divmod(loads, bias.shape[-1])
+    carry, rest = jnp.divmod(rests.sum(-1, jnp.uint32, keepdims=True), bias.shape[-1])
+    mean = shares.sum(-1, keepdims=True) + carry.astype(jnp.int32)
     direction = jnp.where((loads == mean) & (rest > 0), 1, jnp.sign(mean - loads))
     return bias + rate.astype(jnp.float32) * direction.astype(jnp.float32)

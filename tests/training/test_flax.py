@@ -93,6 +93,12 @@ def test_the_selection_bias_moves_against_the_load():
         moe_jax.update_selection_bias(jnp.zeros(4), loads)
 
 
+def test_the_selection_bias_takes_loads_whose_sum_is_past_32_bits():
+    loads = np.array([2**31 - 1, 2**31 - 2, 2**31 - 3]), np.array([10, 9, 1]) * 2 * 10**8
+    bias = moe_jax.update_selection_bias(jnp.zeros((2, 3)), np.stack(loads), rate=1)
+    assert bias.tolist() == [[-1, 0, 1], [-1, -1, 1]]
+
+
 @pytest.mark.slow
 def test_the_example_learns_and_evens_out_its_load():
     losses, loads = np.transpose(list(train.train(100)))
