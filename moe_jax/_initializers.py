@@ -43,7 +43,7 @@ def _draw_one(
         raise ValueError(
             f"An initialiser is called for one expert at a time, and must return shape {wanted}, "
             f"but it gave {type(array).__name__ if found is None else found}. To use weights that "
-            "you have, assign them after building the layer."
+            "you have, build the layer and then set their values, as in layer.w_up[...] = w."
         )
     return array[0], _rebox(box, None)
 

@@ -82,7 +82,19 @@ def parameters(
             tuple(shared_sizes[axis] for axis in axes[1:]),
             one_expert(init),
         )
-    for name, entries in (metadata or {}).items():
+    return _with_metadata(found, checked_metadata(metadata))
+
+
+def checked_metadata(metadata: Any) -> Mapping[str, Any]:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"param_metadata must be a mapping from parameter names, not {metadata!r}.")
+    return metadata or {}
+
+
+def _with_metadata(
+    found: dict[str, Parameter | None], metadata: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Parameter | None]:
+    for name, entries in metadata.items():
         if (parameter := found.get(name)) is None:
             raise ValueError(
                 f"param_metadata names {name!r}, but this layer's parameters are "

@@ -22,6 +22,7 @@ from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import (
     DEFAULT_BIAS_INIT,
     DEFAULT_KERNEL_INIT,
+    checked_metadata,
     experts_in,
     initial_selection_bias,
     parameters,
@@ -79,8 +80,8 @@ class MoE(nn.Module):
 
     def __post_init__(self) -> None:
         Settings.of(self)  # Bad settings raise here rather than at the first call.
-        if self.param_metadata is not None:
-            self.param_metadata = nn.FrozenDict(self.param_metadata)  # Keeps the module hashable.
+        if self.param_metadata is not None:  # Frozen, to keep the module hashable.
+            self.param_metadata = nn.FrozenDict(checked_metadata(self.param_metadata))
         super().__post_init__()
 
     def setup(self) -> None:

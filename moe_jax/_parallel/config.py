@@ -52,17 +52,18 @@ class Parallel:
                 raise ValueError(
                     f"capacity_factor must be positive, but got {self.capacity_factor}."
                 )
-        expert, tensor, data, fsdp = map(self.axes, ROLES)
+        expert, tensor, data, fsdp = (axes_for(self, role) for role in ROLES)
         names = [*expert, *tensor, *fsdp, *(name for name in data if name not in fsdp)]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(
                 f"{repeated[0]!r} is named twice. Only data_axis and fsdp_axis may share an axis."
             )
 
-    def axes(self, role: str) -> tuple[str, ...]:
-        """The names that a role such as "expert_axis" has, as a tuple."""
-        value = getattr(self, role)
-        names = () if value is None else value if isinstance(value, tuple) else (value,)
-        if not all(isinstance(name, str) for name in names):
-            raise TypeError(f"{role} must be a name, a tuple of names or None, but got {value!r}.")
-        return names
+
+def axes_for(parallel: Parallel, role: str) -> tuple[str, ...]:
+    """The names that a role such as "expert_axis" has, as a tuple."""
+    value = getattr(parallel, role)
+    names = () if value is None else value if isinstance(value, tuple) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{role} must be a name, a tuple of names or None, but got {value!r}.")
+    return names

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from moe_jax import _checks
 from moe_jax._experts import AXES, MATRICES
-from moe_jax._parallel.config import ROLES, Parallel
+from moe_jax._parallel.config import ROLES, Parallel, axes_for
 from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
 from moe_jax._quant.format import WeightFormat, scheme_of
 
@@ -46,7 +46,7 @@ class Layout:
                 "pass through a second one inside it. Make every axis manual."
             )
         for role in ROLES:
-            names = parallel.axes(role)
+            names = axes_for(parallel, role)
             for name in names:
                 _checks.choice(role, name, mesh.axis_names)
             in_order = tuple(sorted(names, key=mesh.axis_names.index))
@@ -56,7 +56,7 @@ class Layout:
 
     def axes(self, *roles: str) -> Axes:
         """In the mesh's order, in which tokens likely lie already."""
-        named = {name for role in roles for name in self.parallel.axes(role)}
+        named = {name for role in roles for name in axes_for(self.parallel, role)}
         return tuple(name for name in self.mesh.axis_names if name in named)
 
     @property

@@ -68,6 +68,8 @@ def tune(
     """
     _checks.number("budget_seconds", budget_seconds, allow_infinite=True)
     deadline = time.monotonic() + budget_seconds
+    if not isinstance(tokens, Iterable):
+        raise TypeError(f"tokens must be a list of counts, such as [32], but got {tokens!r}.")
     experts, counts = checked_experts(experts, activation), list(dict.fromkeys(tokens))
     is_quantized = isinstance(experts.w_up, QuantizedArray)
     if dtype is None:

@@ -82,6 +82,8 @@ CASES = {
     "param_metadata['w_up'] must be a mapping": lambda: MoE(
         8, 6, 4, 2, param_metadata={"w_up": ("d",)}
     ),
+    "from parameter names, not ['w_up']": lambda: MoE(8, 6, 4, 2, param_metadata=["w_up"]),
+    "from parameter names, not 3": lambda: moe_jax.linen.MoE(8, 6, 4, 2, param_metadata=3),
     "Name every axis": lambda: MoE(
         8, 6, 4, 2, kernel_init=nnx.with_partitioning(nnx.initializers.ones, (None, "d"))
     ),
