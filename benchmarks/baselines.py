@@ -1,6 +1,5 @@
 """The layer as a JAX user would build it without moe-jax."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -16,7 +15,9 @@ from moe_jax._measure.trial import Layer
 
 type RaggedDot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
-NAMES = "dense", "ragged_dot", "tokamax", "tokamax_triton", "pytorch", "humming"
+NAMES = "dense", "ragged_dot", "tokamax", "pytorch", "humming"
+# Where each has its `ragged_dot`. A module is imported only when its baseline is asked for.
+_MODULES = {"ragged_dot": "jax.lax", "tokamax": "tokamax"}
 
 
 class Fused(NamedTuple):
@@ -29,7 +30,7 @@ class Fused(NamedTuple):
 
 
 def default_names() -> list[str]:
-    return ["ragged_dot", "tokamax"] if importlib.util.find_spec("tokamax") else ["ragged_dot"]
+    return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
 
 
 def fuse(experts: moe_jax.Experts) -> Fused:
@@ -49,13 +50,7 @@ def load(name: str, activation: ActivationLike) -> Layer:
 
 
 def load_ragged_dot(name: str) -> RaggedDot:
-    if name == "ragged_dot":
-        return jax.lax.ragged_dot
-    with contextlib.suppress(ImportError):  # With Triton 3.6, this must come before jax-triton.
-        importlib.import_module("moe_triton.kernels")
-    implementation = "triton" if name == "tokamax_triton" else None
-    ragged_dot = importlib.import_module("tokamax").ragged_dot
-    return functools.partial(ragged_dot, implementation=implementation)
+    return importlib.import_module(_MODULES[name]).ragged_dot
 
 
 def _activate(activation: Activation, projected: jax.Array) -> jax.Array:

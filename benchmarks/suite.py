@@ -42,8 +42,8 @@ class Layer(NamedTuple):
     def peers(self) -> tuple[str, ...]:
         if self.dtype != "bf16":
             return ("humming",)
-        # On an H100, tokamax 0.0.17's default kernel for weight gradients gives wrong results.
-        return "tokamax_triton" if self.is_training else "tokamax", "pytorch"
+        # On an H100, tokamax 0.0.17's weight gradients are wrong.
+        return ("pytorch",) if self.is_training else ("tokamax", "pytorch")
 
 
 _PLAIN = "olmoe", "qwen3-30b", "mixtral"
@@ -54,7 +54,7 @@ LAYERS = {
     "deepseek-v3-fp8": Layer("deepseek-v3", "fp8_block"),
     "gpt-oss-20b-mxfp4": Layer("gpt-oss-20b", "mxfp4"),
 }
-_PEERS = "tokamax", "tokamax_triton", "pytorch", "humming"
+_PEERS = "tokamax", "pytorch", "humming"
 
 
 def _define_flags(values: Flags) -> None:
