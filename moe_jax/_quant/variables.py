@@ -40,7 +40,7 @@ class QuantizedWeight(nnx.Module):
         if foreign := [name for name in vars(self) if name.endswith(_CODES) and name not in names]:
             raise ValueError(
                 f"A weight in {self.format} was given {foreign[0]}, of another format. "
-                "Build the layer with the checkpoint's weight_format."
+                "Build the layer again, with the checkpoint's weight_format."
             )
         members = (getattr(self, name) for name in names)
         arrays: list[Any] = [None if member is None else member.get_value() for member in members]
