@@ -42,7 +42,7 @@ def fuse(experts: moe_jax.Experts) -> Fused:
 
 
 def load(name: str, activation: ActivationLike) -> Layer:
-    layer: Callable[..., jax.Array] = _dense_layer
+    layer: Layer = _dense_layer
     if name != "dense":
         layer = functools.partial(_ragged_layer, load_ragged_dot(name))
     # A timed program's calls then share one lowering of its kernels.

@@ -8,11 +8,7 @@ from jax.typing import ArrayLike
 
 from moe_jax import _checks
 from moe_jax._activations import Activation, ActivationLike, resolve_activation
-from moe_jax._backends import (
-    BACKEND_NAMES,
-    BACKENDS,
-    choose_backend,
-)
+from moe_jax._backends import BACKEND_NAMES, BACKENDS, choose_backend
 from moe_jax._backends.problem import experts_problem
 from moe_jax._experts import Experts, checked_experts
 from moe_jax._meshes import on_whole_arrays, shard_like

@@ -9,10 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from moe_jax import _checks
-from moe_jax._backends import (
-    BACKENDS,
-    choose_backend,
-)
+from moe_jax._backends import BACKENDS, choose_backend
 from moe_jax._backends.problem import matmul_problem
 from moe_jax._meshes import on_whole_arrays, shard_like
 from moe_jax._promotion import with_standard_promotion

@@ -113,7 +113,7 @@ class MoE(nnx.Module):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.router_dtype = router_dtype
-        self.weight_format = None if weight_format is None else resolve_format(weight_format)
+        self.weight_format = resolve_format(weight_format)
         self.backend = backend
         self.parallel = parallel
 

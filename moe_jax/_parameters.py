@@ -49,8 +49,7 @@ def parameters(
     layout = settings.layout
     shared_sizes = {"H": hidden, "I": settings.shared_intermediate_size}
     is_gated = resolve_activation(settings.activation).is_gated
-    weight_format = settings.weight_format
-    weight_format = None if weight_format is None else resolve_format(weight_format)
+    weight_format = resolve_format(settings.weight_format)
 
     def optional(wanted: Any, shape: tuple[int, ...], init: Initializer) -> Parameter | None:
         return Parameter(shape, replicated(init, layout)) if wanted else None

@@ -7,10 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from moe_jax import _checks
-from moe_jax._backends import (
-    BACKENDS,
-    choose_routing_backend,
-)
+from moe_jax._backends import BACKENDS, choose_routing_backend
 from moe_jax._backends.problem import Problem
 from moe_jax._meshes import on_whole_arrays, shard_like
 from moe_jax._promotion import with_standard_promotion
@@ -60,7 +57,7 @@ def route(
         return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
 
     def run(logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        ids, weights = stages.route(logits.reshape(-1, logits.shape[-1]), bias, int(top_k), rule)
+        ids, weights = stages.route(logits.reshape(-1, experts), bias, int(top_k), rule)
         return ids.reshape(shape), weights.reshape(shape)
 
     ids, weights = on_whole_arrays(run, logits, bias)

@@ -46,9 +46,7 @@ class Settings:
         if self.parallel is None:
             return None
         layout = Layout.of(self.parallel)
-        layout.check(
-            self.sizes, None if self.weight_format is None else resolve_format(self.weight_format)
-        )
+        layout.check(self.sizes, resolve_format(self.weight_format))
         return layout
 
     @classmethod
@@ -74,8 +72,7 @@ class Settings:
             _checks.float_dtype("dtype", self.dtype)
         _checks.float_dtype("param_dtype", self.param_dtype)
         _checks.float_dtype("router_dtype", self.router_dtype)
-        if self.weight_format is not None:
-            resolve_format(self.weight_format)
+        resolve_format(self.weight_format)
         _checks.choice("backend", self.backend, BACKEND_NAMES)
         if self.parallel is not None:
             _checks.instance("parallel", self.parallel, Parallel)

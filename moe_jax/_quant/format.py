@@ -58,8 +58,10 @@ class WeightFormat:
 type FormatLike = str | WeightFormat
 
 
-def resolve_format(weight_format: FormatLike) -> WeightFormat:
-    return weight_format if isinstance(weight_format, WeightFormat) else WeightFormat(weight_format)
+def resolve_format(weight_format: FormatLike | None) -> WeightFormat | None:
+    if isinstance(weight_format, WeightFormat | None):
+        return weight_format
+    return WeightFormat(weight_format)
 
 
 def scheme_of(weight_format: WeightFormat) -> Scheme:
