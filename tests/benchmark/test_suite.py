@@ -14,6 +14,7 @@ def test_lists_each_layer_with_the_peers_that_take_its_weights(command):
     assert result.column("backend") == ["hopper"] * 27
     assert set(result.column("activation")) == {"swiglu"}
     assert result.column("pass", "tokamax") == ["forward"] * 12
+    assert result.column("dtype", "tokamax") == ["bfloat16"] * 12
     assert result.column("dtype", "pytorch") == ["bfloat16"] * 15
     assert result.column("dtype", "humming") == ["fp8_block"] * 8 + ["mxfp4"] * 4
 

@@ -188,14 +188,18 @@ def test_rotating_buffers_and_a_failed_timing(pretend, monkeypatch):
     [
         ({"dtype": jnp.float32}, "Only the hopper and triton back ends"),
         ({"tokens": [0]}, "Each of tokens must be at least 1"),
-        ({"tokens": 32}, "a list of counts"),
         ({"activation": "relu"}, "ungated"),
         ({"budget_seconds": math.nan}, "budget_seconds"),
     ],
 )
 def test_bad_arguments(settings, message):
-    with assume_h100(), pytest.raises((TypeError, ValueError), match=message):
+    with assume_h100(), pytest.raises(ValueError, match=message):
         tuning.tune(random_experts(2), 1, **settings)
+
+
+def test_a_lone_count_is_refused():
+    with assume_h100(), pytest.raises(TypeError, match="a list of counts"):
+        tuning.tune(random_experts(2), 1, tokens=32)
 
 
 @on(INTERPRETED_SLOW, CARD, *TRITON)
