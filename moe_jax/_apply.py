@@ -1,16 +1,18 @@
 """`apply_experts`: checks its arguments, then hands them to a back end on each device."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from moe_jax import _checks
 from moe_jax._activations import Activation, ActivationLike, resolve_activation
 from moe_jax._backends import BACKEND_NAMES, BACKENDS, choose_backend
 from moe_jax._backends.problem import experts_problem
-from moe_jax._experts import Experts, checked_experts
+from moe_jax._backends.staging import Staged, Target
+from moe_jax._experts import Experts, cast_experts, checked_experts
 from moe_jax._meshes import on_whole_arrays, shard_like
 from moe_jax._parallel.config import Parallel
 from moe_jax._parallel.dispatch.exchange import Routed
@@ -62,8 +64,9 @@ def apply_and_count(
     weight_input: bool,
     backend: str,
     parallel: Parallel | None,
+    dtype: DTypeLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`apply_experts`, and the number of pairs that were dropped."""
+    """`apply_experts` with the experts cast to `dtype`, and the number of pairs dropped."""
     layout = None if parallel is None else Layout.of(parallel)
     experts = checked_experts(experts, activation, layout.manual_shards if layout else None)
     x = _checks.floats("x", x)
@@ -74,14 +77,17 @@ def apply_and_count(
         _checks.shape("weights", weights, ids.shape, "ids.shape")
     _checks.flag("weight_input", weight_input)
     _checks.choice("backend", backend, BACKEND_NAMES)
-    pipeline = Pipeline(resolve_activation(activation), bool(weight_input), backend)
+    target = Target.of(backend, x, experts, mesh=layout and layout.mesh)
+    pipeline = Pipeline(resolve_activation(activation), bool(weight_input), target)
     none_dropped = jnp.zeros((), jnp.int32)
+    if layout is None or ids.size == 0:
+        experts = cast_experts(experts, dtype)
     if ids.size == 0:
-        choose_backend(backend, experts_problem(x.dtype, experts))
+        target.run(choose_backend, backend, experts_problem(x.dtype, experts))
         return jnp.zeros_like(x), none_dropped
 
     if layout is not None:
-        y, dropped = apply_in_parallel(layout, pipeline, Routed(x, ids, weights), experts)
+        y, dropped = apply_in_parallel(layout, pipeline, Routed(x, ids, weights), experts, dtype)
         return shard_like(y, x, last_axis=True), dropped
 
     def run(routed: Routed, experts: Experts) -> jax.Array:
@@ -101,14 +107,18 @@ class Pipeline:
 
     activation: Activation
     weight_input: bool
-    backend: str
+    target: Target
 
     def __call__(self, routed: Routed, experts: Experts, live_share: float = 1.0) -> jax.Array:
-        _checks.rows("rows × top_k", routed.ids.size)
-        stages = BACKENDS[choose_backend(self.backend, experts_problem(routed.x.dtype, experts))]
-        return stages.apply_experts(
-            *routed, experts, self.activation, self.weight_input, live_share
-        )
+        def run(backend: str, routed: Routed, experts: Experts) -> jax.Array:
+            _checks.rows("rows × top_k", routed.ids.size)
+            return BACKENDS[backend].apply_experts(
+                *routed, experts, self.activation, self.weight_input, live_share
+            )
+
+        problem = experts_problem(routed.x.dtype, experts)
+        choose = functools.partial(choose_backend, self.target.backend, problem)
+        return Staged(self.target, choose, run)(routed, experts)
 
 
 def _as_rows(array: jax.Array) -> jax.Array:

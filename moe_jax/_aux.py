@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax._backends.xla import log_scores
+from moe_jax._indexing import count
 from moe_jax._meshes import on_whole_arrays
 from moe_jax._rule import RoutingRule
 
@@ -49,15 +50,10 @@ def measure(
     rows, token_axes = logits.astype(jnp.float32), tuple(range(is_token.ndim))
     token_share = is_token.astype(jnp.float32) / jnp.maximum(lax.psum(is_token.sum(), axes), 1)
 
-    def count(ids: jax.Array) -> jax.Array:
-        counters = jnp.zeros(experts, jnp.int32).at[ids]
-        return counters.add(1, mode="drop", wrap_negative_indices=False)
-
     importance = (token_share[..., None] * jax.nn.softmax(log_scores(rows, rule))).sum(token_axes)
     z_loss = (token_share * jnp.square(jax.nn.logsumexp(rows, axis=-1))).sum()
-    counts, importance, z_loss = (
-        lax.psum(part, axes) for part in (on_whole_arrays(count, ids), importance, z_loss)
-    )
+    counts = on_whole_arrays(lambda ids: count(ids, experts), ids)
+    counts, importance, z_loss = (lax.psum(part, axes) for part in (counts, importance, z_loss))
     load = counts.astype(jnp.float32) / jnp.maximum(counts.sum(), 1)
     return Aux(
         load_balance_loss=experts * (load * importance).sum(),

@@ -1,19 +1,33 @@
-"""What JAX's default device is, as far as choosing a back end and a tactic needs."""
+"""The device that a program is for, as far as choosing a back end and a tactic needs."""
 
 import contextlib
 import ctypes
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
+from moe_jax._meshes import mesh_of
 from moe_triton import Card
 from pallas_kernels import Gpu
 
 _CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38
+# For cards that are absent, of which JAX tells only the name and the SMs: the compute capability,
+# a block's shared memory in KiB, and the L2 cache in MiB. The cache only tunes the order of tiles,
+# so one size serves a family.
+_FAMILIES = {
+    r"A100|A800|A30": (80, 163, 40),
+    r"RTX PRO \d+|RTX 50[5-9]0": (120, 99, 96),
+    r"L4|L20|L40S?|RTX 40[5-9]0|Ada": (89, 99, 96),
+    r"A10G?|A16|A40|RTX A\d+|RTX 30[5-9]0": (86, 99, 6),
+    r"H100|H800": (90, 227, 50),
+    r"G?H200|H20": (90, 227, 60),
+    r"G?B200|B100": (100, 227, 126),
+    r"G?B300": (103, 227, 126),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +36,7 @@ class Device:
     is_gpu: bool
     hopper: Gpu | None = None  # None on anything but compute capability 9.0.
     card: Card | None = None  # None on anything but an NVIDIA GPU.
+    is_for_export: bool = False  # Whether `jax.export` is lowering the program.
 
 
 _assumed = jax.make_user_context(None)
@@ -34,13 +49,48 @@ def assume_device(device: Device) -> Iterator[None]:
         yield
 
 
-def current_device() -> Device:
+def is_device_assumed() -> bool:
+    return _assumed.value is not None
+
+
+def current_device(*operands: Any, mesh: Any = None) -> Device:
+    """That of the mesh, or else of the operands, or else JAX's default."""
     if _assumed.value is not None:
         return _assumed.value
+    if (abstract := (mesh or mesh_of(operands)).abstract_mesh.abstract_device) is not None:
+        return _named(abstract.device_kind, abstract.platform, abstract.num_cores)
+    for array in jax.tree.leaves(operands):
+        if not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False):
+            return _describe(next(iter(array.devices())))
     default = jax.default_device.value
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]
     return _describe(default)
+
+
+def lowered_for(platforms: Sequence[str], devices: Sequence[Any], traced_for: Device) -> Device:
+    """The device of a program that is lowered for `platforms`, by a client that has `devices`."""
+    if not set(platforms) <= {"cuda", "rocm"}:
+        return Device(" and ".join(platforms), is_gpu=False)
+    gpus = [_describe(device) for device in devices if device.platform == "gpu"]
+    if traced_for.is_gpu and (not gpus or traced_for.name in (gpu.name for gpu in gpus)):
+        return traced_for
+    return gpus[0] if gpus else Device("a GPU that is not named", is_gpu=True)
+
+
+@functools.cache
+def _named(kind: str, platform: str, sms: int | None) -> Device:
+    for device in jax.local_devices():
+        if device.device_kind == kind:
+            return _describe(device)
+    return _absent(kind, platform, sms)
+
+
+def _absent(kind: str, platform: str, sms: int | None) -> Device:
+    for pattern, (capability, smem_kib, l2_mib) in _FAMILIES.items():
+        if sms and re.search(rf"\b({pattern})\b", kind):
+            return _nvidia(kind, Card(sms, smem_kib * 2**10, l2_mib * 2**20, capability))
+    return Device(kind, is_gpu=platform in ("gpu", "cuda", "rocm"))
 
 
 @functools.cache
@@ -48,9 +98,15 @@ def _describe(device: Any) -> Device:
     version = re.fullmatch(r"(\d+)\.(\d)", getattr(device, "compute_capability", ""))
     if version is None:
         return Device(device.device_kind, is_gpu=device.platform == "gpu")
+    if device.local_hardware_id is None:  # It is there only to be compiled for.
+        return _absent(device.device_kind, device.platform, device.core_count)
     sizes = device.core_count, device.shared_memory_per_block_optin, l2_bytes(device)
-    card = Card(*sizes, capability=int("".join(version.groups())))
-    return Device(device.device_kind, True, Gpu(*sizes) if card.capability == 90 else None, card)
+    return _nvidia(device.device_kind, Card(*sizes, capability=int("".join(version.groups()))))
+
+
+def _nvidia(name: str, card: Card) -> Device:
+    hopper = Gpu(card.sms, card.smem_bytes, card.l2_bytes) if card.capability == 90 else None
+    return Device(name, True, hopper, card)
 
 
 def l2_bytes(device: Any) -> int:

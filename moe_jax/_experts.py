@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from moe_jax import _checks
 from moe_jax._activations import ActivationLike, resolve_activation
-from moe_jax._quant.array import Matrix, checked_matrix
+from moe_jax._quant.array import Matrix, checked_matrix, is_quantized
 
 MATRICES = "w_gate", "w_up", "w_down"
 # E experts, hidden size H, intermediate size I.
@@ -65,6 +66,15 @@ def up_projections(experts: Experts) -> list[tuple[Matrix, jax.Array | None]]:
     """The (matrix, bias) pairs whose results are the activation's arguments, in order."""
     gate = [] if experts.w_gate is None else [(experts.w_gate, experts.b_gate)]
     return [*gate, (experts.w_up, experts.b_up)]
+
+
+def cast_experts(experts: Experts, dtype: DTypeLike | None) -> Experts:
+    """Quantised matrices stay as they are, and with no `dtype` everything does."""
+
+    def cast(w: Any) -> Any:
+        return w if dtype is None or is_quantized(w) else w.astype(dtype)
+
+    return jax.tree.map(cast, experts, is_leaf=is_quantized)
 
 
 def whole_sizes(w_up: Matrix, shards: Shards | None) -> dict[str, int]:

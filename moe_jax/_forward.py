@@ -13,18 +13,19 @@ from moe_jax._activations import resolve_activation
 from moe_jax._apply import apply_and_count
 from moe_jax._aux import Aux, measure
 from moe_jax._backends import reference, xla
-from moe_jax._experts import Experts
+from moe_jax._experts import cast_experts
 from moe_jax._logits import logits_of
 from moe_jax._meshes import shard_like
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._parameters import SHARED, check_arrays, experts_in
 from moe_jax._promotion import with_standard_promotion
-from moe_jax._quant.array import common_dtype, is_quantized
+from moe_jax._quant.array import common_dtype
 from moe_jax._route import route
 from moe_jax._settings import Settings
+from pallas_kernels import vary_like
 
-type Routes = tuple[ArrayLike, ArrayLike | None]
+type Routes = tuple[ArrayLike, ArrayLike]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +57,12 @@ class Forward:
             x,
             ids,
             weights,
-            self._cast(experts_in(self.arrays)),
+            experts_in(self._like(x)),
             settings.activation,
             settings.routing.weight_input,
             settings.backend,
             settings.parallel,
+            settings.dtype,
         )
         if settings.shared_intermediate_size:
             y = (y + _only_tokens(mask, self._shared_expert(x), 0)).astype(y.dtype)
@@ -112,31 +114,28 @@ class Forward:
         return _only_tokens(mask, x, 0), mask
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        dtype = self.settings.router_dtype
-        logits = logits_of(x, self.arrays["w_router"], dtype)
-        if "b_router" in self.arrays:
-            logits += self.arrays["b_router"].astype(dtype)
+        dtype, arrays = self.settings.router_dtype, self._like(x)
+        logits = logits_of(x, arrays["w_router"], dtype)
+        if "b_router" in arrays:
+            logits += arrays["b_router"].astype(dtype)
         return logits
+
+    def _like(self, x: jax.Array) -> Mapping[str, jax.Array]:
+        """The arrays, to be cast. The devices' gradients are added up here, in their own dtype."""
+        return vary_like(dict(self.arrays), x)
 
     def _choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         settings, bias = self.settings, self.arrays.get("selection_bias")
         return route(logits, settings.top_k, settings.routing, bias, backend=settings.backend)
 
-    def _cast(self, experts: Experts) -> Experts:
-        dtype = self.settings.dtype
-
-        def cast(w: Any) -> Any:
-            return w if dtype is None or is_quantized(w) else w.astype(dtype)
-
-        return jax.tree.map(cast, experts, is_leaf=is_quantized)
-
     def _shared_expert(self, x: jax.Array) -> jax.Array:
         """In float32. Its matmuls are dense, so XLA's own are the fast ones."""
         mlp = reference.mlp if self.settings.backend == "reference" else xla.mlp
-        expert = self._cast(experts_in(self.arrays, SHARED))
+        arrays = self._like(x)
+        expert = cast_experts(experts_in(arrays, SHARED), self.settings.dtype)
         y = mlp(x, expert, resolve_activation(self.settings.activation))
         if self.settings.use_shared_gate:
-            y *= jax.nn.sigmoid(logits_of(x, self.arrays["shared_w_router"]))
+            y *= jax.nn.sigmoid(logits_of(x, arrays["shared_w_router"]))
         return y
 
 
@@ -144,7 +143,7 @@ def _only_tokens(mask: jax.Array | None, array: jax.Array, padding: int) -> jax.
     return array if mask is None else jnp.where(mask[..., None], array, padding)
 
 
-def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if not isinstance(routes, tuple | list) or len(routes) != 2:
         raise TypeError(
             "routes must be a pair (ids, weights), as `route` returns, "
@@ -152,7 +151,10 @@ def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, jax.Array 
         )
     ids = _checks.ids("routes' ids", routes[0], x)
     if routes[1] is None:
-        return ids, None
+        raise TypeError(
+            "routes' weights are None, which would weigh every expert by 1 and leave the router "
+            "with no gradient. Pass weights, such as those from `route`, or jnp.ones(ids.shape)."
+        )
     weights = _checks.float32s("routes' weights", routes[1])
     _checks.shape("routes' weights", weights, ids.shape, "ids.shape")
     return ids, weights

@@ -1,6 +1,8 @@
 """`grouped_matmul`: checks its arguments, then hands them to a back end."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from moe_jax import _checks
 from moe_jax._backends import BACKENDS, choose_backend
 from moe_jax._backends.problem import matmul_problem
+from moe_jax._backends.staging import Staged, Target
 from moe_jax._meshes import on_whole_arrays, shard_like
 from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import Matrix, QuantizedArray, checked_matrix, common_dtype
+from pallas_kernels import owners
 
 
 @with_standard_promotion
@@ -52,15 +56,34 @@ def grouped_matmul(
     _checks.rows("M, the number of rows,", rows)
     dtype = common_dtype(lhs, rhs) if preferred_element_type is None else preferred_element_type
     _checks.float_dtype("preferred_element_type", dtype)
-    stages = BACKENDS[choose_backend(backend, matmul_problem(lhs, rhs, jnp.dtype(dtype)))]
+    choose = functools.partial(choose_backend, backend, matmul_problem(lhs, rhs, jnp.dtype(dtype)))
+    with _matmul_precision(precision):
+        target = Target.of(backend, lhs, rhs)
+    target.run(choose)
+    if 0 in (rows, depth, columns):
+        return jnp.zeros((rows, columns), dtype)
+
+    def multiply(backend: str, groups: tuple[jax.Array, jax.Array], rhs: Matrix) -> jax.Array:
+        lhs, starts = groups
+        _checks.rows("M, the number of rows,", len(lhs))
+        return BACKENDS[backend].grouped_matmul(lhs, rhs, starts, jnp.dtype(dtype))
 
     def run(lhs: jax.Array, rhs: Matrix, sizes: jax.Array) -> jax.Array:
-        return stages.grouped_matmul(lhs, rhs, _group_starts(sizes, rows), jnp.dtype(dtype))
+        staged = Staged(target, choose, multiply, _with_merged_groups)
+        return staged((lhs, _group_starts(sizes, rows)), rhs)
 
-    with _matmul_precision(precision):
-        if 0 in (rows, depth, columns):
-            return jnp.zeros((rows, columns), dtype)
-        return shard_like(on_whole_arrays(run, lhs, rhs, sizes), lhs)
+    return shard_like(on_whole_arrays(run, lhs, rhs, sizes), lhs)
+
+
+def _with_merged_groups(multiply: Callable[[Any], jax.Array], groups: Any) -> jax.Array:
+    """Under `vmap`: one call, in which each group has its rows from all the elements."""
+    lhs, starts = groups
+    elements, rows, depth = lhs.shape
+    # Rows that have no group count as one more, after the last.
+    group_of_row = jax.vmap(lambda ends: owners(jnp.append(ends, rows), rows))(starts[:, 1:])
+    order = jnp.argsort(group_of_row.ravel(), stable=True)
+    merged = multiply((lhs.reshape(-1, depth)[order], starts.sum(0, jnp.int32)))
+    return merged[jnp.argsort(order)].reshape(elements, rows, -1)
 
 
 def _group_starts(sizes: jax.Array, rows: int) -> jax.Array:

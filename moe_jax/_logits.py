@@ -24,7 +24,7 @@ def logits_of(x: jax.Array, w: jax.Array, dtype: DTypeLike = jnp.float32) -> jax
     tokens, multiply = math.prod(x.shape[:-1]), _whole
     may_be_sharded = bool(global_axes(x, w))  # Cutting up a sharded H would move data.
     can_be_cut = len(w) % _PART == 0 and not may_be_sharded
-    if current_device().is_gpu and can_be_cut and 0 < tokens <= _FEW_TOKENS:
+    if current_device(x, w).is_gpu and can_be_cut and 0 < tokens <= _FEW_TOKENS:
         multiply = _of_one_token if tokens == 1 else _in_parts
     return multiply(x, w).astype(dtype)
 

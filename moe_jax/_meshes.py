@@ -16,7 +16,7 @@ def on_whole_arrays(function: Callable[..., Any], *operands: Any) -> Any:
 
     XLA cannot split a kernel among devices, and an explicitly sharded array cannot be sorted.
     """
-    mesh, axes = _mesh_of(operands), global_axes(*operands)
+    mesh, axes = mesh_of(operands), global_axes(*operands)
     if not axes:
         return function(*operands)
     if (devices := math.prod(mesh.shape[axis] for axis in axes)) > 1:
@@ -47,11 +47,11 @@ def shard_like(array: jax.Array, model: jax.Array, *, last_axis: bool = False) -
 
 def global_axes(*operands: Any) -> set[str]:
     """The axes of the operands' mesh that no `shard_map` has made manual."""
-    mesh = _mesh_of(operands)
+    mesh = mesh_of(operands)
     return set(mesh.axis_names) - set(mesh.manual_axes)
 
 
-def _mesh_of(operands: Any) -> AbstractMesh:
+def mesh_of(operands: Any) -> AbstractMesh:
     meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(operands)]
     return functools.reduce(
         lambda found, mesh: mesh if found.empty else found, meshes, jax.sharding.get_abstract_mesh()

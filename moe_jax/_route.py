@@ -1,6 +1,8 @@
 """`route`: checks its arguments, then hands them to a back end."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from jax.typing import ArrayLike
 from moe_jax import _checks
 from moe_jax._backends import BACKENDS, choose_routing_backend
 from moe_jax._backends.problem import Problem
+from moe_jax._backends.staging import Staged, Target
 from moe_jax._meshes import on_whole_arrays, shard_like
 from moe_jax._promotion import with_standard_promotion
 from moe_jax._rule import DEFAULT_RULE, RoutingRule, check_rule
@@ -51,13 +54,19 @@ def route(
     if bias is not None:
         bias = _checks.float32s("bias", bias)
         _checks.shape("bias", bias, (experts,), "[E]")
-    stages = BACKENDS[choose_routing_backend(backend, Problem(experts))]
+    target = Target.of(backend, logits)
+    choose = functools.partial(choose_routing_backend, backend, Problem(experts))
+    target.run(choose)
     shape = (*batch, top_k)
     if logits.size == 0:
         return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
 
+    def on_rows(backend: str, rows: jax.Array, bias: jax.Array | None) -> Any:
+        _checks.rows("tokens × top_k", len(rows) * int(top_k))
+        return BACKENDS[backend].route(rows, bias, int(top_k), rule)
+
     def run(logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        ids, weights = stages.route(logits.reshape(-1, experts), bias, int(top_k), rule)
+        ids, weights = Staged(target, choose, on_rows)(logits.reshape(-1, experts), bias)
         return ids.reshape(shape), weights.reshape(shape)
 
     ids, weights = on_whole_arrays(run, logits, bias)

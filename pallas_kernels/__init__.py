@@ -27,6 +27,7 @@ from pallas_kernels.tiles import (
     busy_expert_rows,
     likely_row_tiles,
     members_of_tiles,
+    owners,
     table_from_sizes,
     tiles_of_experts,
 )
@@ -59,6 +60,7 @@ __all__ = [
     "likely_row_tiles",
     "matmul_and_save",
     "members_of_tiles",
+    "owners",
     "quantize_rows",
     "sort_by_expert",
     "table_from_sizes",

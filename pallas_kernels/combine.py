@@ -1,41 +1,45 @@
 """The weighted sum of each token's rows. Tokens gather their own rows, so nothing is atomic."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels import ptx
 from pallas_kernels.common import WARPGROUP, Ref, full, iota, strided
 from pallas_kernels.launch import launch
 from pallas_kernels.tiles import OneToken
 
-_VECTOR = 8  # 16 bytes a thread.
-_BLOCK_COLUMNS = WARPGROUP * _VECTOR
+_THREAD_BYTES = 16
 _ROWS_IN_FLIGHT = 8
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="dtype")
 def combine(
-    rows: jax.Array, row_of_pair: jax.Array | OneToken, weights: jax.Array | None
+    rows: jax.Array, row_of_pair: jax.Array | OneToken, weights: jax.Array | None, dtype: DTypeLike
 ) -> jax.Array:
     """Returns y[t] = Σⱼ weights[t, j] · rows[row_of_pair[t, j]], summed in float32 in order of j.
 
     Args:
-      rows: [R, H], 16-bit, with H a multiple of 8.
+      rows: [R, H], 16-bit or float32, with H a multiple of 8.
       row_of_pair: int32 [T, k]. A negative entry adds zero, whatever its weight.
       weights: float32 [T, k], or None for ones.
+      dtype: Of the result; 16-bit.
     """
     (tokens, top_k), width = row_of_pair.shape, rows.shape[1]
-    blocks_per_token = pl.cdiv(width, _BLOCK_COLUMNS)
-    layout = strided(_BLOCK_COLUMNS, _VECTOR)
+    vector = _THREAD_BYTES // rows.dtype.itemsize
+    block_columns = WARPGROUP * vector
+    blocks_per_token, layout = pl.cdiv(width, block_columns), strided(block_columns, vector)
 
     def body(inputs: tuple[Ref, Ref, Ref], out_gmem: Ref) -> None:
         rows_gmem, row_of_pair_gmem, weights_gmem = inputs
         block = lax.axis_index("block")
         token = lax.div(block, jnp.int32(blocks_per_token))
-        first_column = (block - token * blocks_per_token) * _BLOCK_COLUMNS
-        columns = first_column + iota(_BLOCK_COLUMNS, _VECTOR)
+        first_column = (block - token * blocks_per_token) * block_columns
+        columns = first_column + iota(block_columns, vector)
 
         def add(total: jax.Array, first: jax.Array | int, count: int) -> jax.Array:
             # All loads come before any use, so that they overlap.
@@ -48,18 +52,18 @@ def combine(
             return total
 
         rounds, rest = divmod(top_k, _ROWS_IN_FLIGHT)
-        total = full((_BLOCK_COLUMNS,), jnp.float32(0), layout)
+        total = full((block_columns,), jnp.float32(0), layout)
         if rounds:
             total = lax.fori_loop(
                 0, rounds, lambda i, total: add(total, i * _ROWS_IN_FLIGHT, _ROWS_IN_FLIGHT), total
             )
         total = add(total, top_k - rest, rest)
-        ptx.put(out_gmem, token, columns, values=total.astype(rows.dtype), layout=layout)
+        ptx.put(out_gmem, token, columns, values=total.astype(dtype), layout=layout)
 
     return launch(
         body,
         (rows, row_of_pair, weights),
         name="moe_combine",
-        outputs=jax.ShapeDtypeStruct((tokens, width), rows.dtype),
+        outputs=jax.ShapeDtypeStruct((tokens, width), dtype),
         blocks=tokens * blocks_per_token,
     )

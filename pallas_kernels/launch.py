@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.varying import vary_like
 
 MEMBER = "member"  # The axis over the blocks of a cluster.
+_MAX_ELEMENTS = 2**16 - 1
 
 _interpreter = jax.make_user_context(None)
 
@@ -23,6 +25,22 @@ def interpret(*, detect_races: bool = False) -> Iterator[None]:
 
 def interpreting() -> bool:
     return _interpreter.value is not None
+
+
+@custom_vmap
+def _within_grid(arrays: list[jax.Array]) -> list[jax.Array]:
+    return arrays
+
+
+@_within_grid.def_vmap
+def _check_elements(size: int, is_mapped: Any, arrays: list[jax.Array]) -> Any:
+    """Pallas adds the mapped axis to the grid, and CUDA would refuse it only at the launch."""
+    if size > _MAX_ELEMENTS:
+        raise ValueError(
+            f"A vmap over weights or gradients takes up to {_MAX_ELEMENTS:,} "
+            f"elements on 'hopper', but got {size:,}. Use jax.lax.map with a batch_size."
+        )
+    return _within_grid(arrays), is_mapped[0]
 
 
 def launch(
@@ -79,6 +97,6 @@ def launch(
             unsafe_no_auto_barriers=not auto_barriers,
             reduction_scratch_bytes=0,  # No kernel reduces across warps.
         ),
-    )(*input_leaves)
+    )(*_within_grid(input_leaves))
     # Pallas types every output as the same on all devices, which `shard_map` would believe.
     return jax.tree.unflatten(output_tree, vary_like(results, input_leaves))

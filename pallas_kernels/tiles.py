@@ -74,12 +74,17 @@ def likely_row_tiles(rows: int, experts: int, tile_rows: int) -> float:
     return max(active_experts, rows / tile_rows)
 
 
+def owners(ends: jax.Array, size: int) -> jax.Array:
+    """For each of `size` places, which of the runs with these `ends` holds it, or else the last."""
+    ended = jnp.zeros(size + 1, jnp.int32).at[jnp.minimum(ends[:-1], size)].add(1)
+    return ended[:size].cumsum(dtype=jnp.int32)
+
+
 def table_from_sizes(sizes: jax.Array, rows: int, tile_rows: int) -> TileTable:
     """Builds the table in plain JAX, for experts whose `sizes` add up to at most `rows`."""
     tile_counts = -(-sizes // tile_rows)
     tile_ends = jnp.cumsum(tile_counts, dtype=jnp.int32)
-    tiles, experts = max_tiles(rows, len(sizes), tile_rows), jnp.arange(len(sizes), dtype=jnp.int32)
-    expert = jnp.repeat(experts, tile_counts, total_repeat_length=tiles)
+    expert = owners(tile_ends, max_tiles(rows, len(sizes), tile_rows))
     first_tile = (tile_ends - tile_counts)[expert]
     return TileTable(tile_ends[-1:], expert, first_tile, sizes[expert])
 

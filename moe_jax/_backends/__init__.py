@@ -9,6 +9,7 @@ from moe_jax import _checks
 from moe_jax._activations import Activation
 from moe_jax._backends import hopper, reference, triton, xla
 from moe_jax._backends.problem import Problem
+from moe_jax._backends.staging import EXPORT_ADVICE
 from moe_jax._device import current_device
 from moe_jax._experts import Experts
 from moe_jax._quant.array import Matrix
@@ -63,7 +64,7 @@ def choose_backend(name: str, problem: Problem) -> str:
         if reason := BACKENDS[name].obstacle(problem):
             raise ValueError(f"backend={name!r} cannot run this: {reason}. Use 'auto' or 'xla'.")
         return name
-    chosen = next(name for name, backend in BACKENDS.items() if not backend.obstacle(problem))
+    chosen = next(name for name in BACKENDS if not _why_not(name, problem))
     if current_device().is_gpu and (reasons := _why_not_faster(chosen, problem)):
         warn_once(f"moe_jax is using the slower {chosen!r} back end: {reasons}.")
     return chosen
@@ -89,4 +90,10 @@ def _why_not_faster(chosen: str, problem: Problem) -> str:
     device, faster = current_device(), list(BACKENDS)[: list(BACKENDS).index(chosen)]
     if device.is_gpu and device.hopper is None:
         faster.remove("hopper")
-    return "; ".join(f"for {name!r}, {BACKENDS[name].obstacle(problem)}" for name in faster)
+    return "; ".join(f"for {name!r}, {_why_not(name, problem)}" for name in faster)
+
+
+def _why_not(name: str, problem: Problem) -> str | None:
+    """Why "auto" passes over a back end, if it does."""
+    is_refused = name == "triton" and current_device().is_for_export
+    return BACKENDS[name].obstacle(problem) or (EXPORT_ADVICE if is_refused else None)

@@ -68,7 +68,7 @@ def route(
         bias,
         top_k=top_k,
         score=rule.score,
-        normalize=rule.normalize,
+        normalize=bool(rule.normalize),
         num_groups=rule.num_groups,
         top_groups=rule.top_groups,
         scale=float(rule.scale),

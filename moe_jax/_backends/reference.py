@@ -34,7 +34,7 @@ def route(
     allowed = jnp.where((group_rank < rule.top_groups)[..., None], groups, -jnp.inf)
     ids = jnp.argsort(-allowed.reshape(merit.shape))[:, :top_k].astype(jnp.int32)
 
-    chosen = jnp.take_along_axis(log_scores, ids, axis=1)
+    chosen = log_scores[jnp.arange(len(ids))[:, None], ids]
     return ids, rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
 
 
@@ -98,7 +98,9 @@ def grouped_matmul(
         y: jax.Array, group: tuple[jax.Array, jax.Array, Matrix]
     ) -> tuple[jax.Array, None]:
         start, end, matrix = group
-        return jnp.where((start <= row) & (row < end), _linear(lhs, matrix), y), None
+        is_member = (start <= row) & (row < end)
+        # Other rows are zeroed first too, or their NaN would reach this matrix's gradient.
+        return jnp.where(is_member, _linear(jnp.where(is_member, lhs, 0), matrix), y), None
 
     zeros = jnp.zeros_like(lhs, jnp.float32, shape=(len(lhs), rhs.shape[2]))
     return lax.scan(fill_group, zeros, (starts[:-1], starts[1:], rhs))[0].astype(dtype)

@@ -11,7 +11,7 @@ from moe_jax._activations import Activation
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.xla_loop import map_tiles
 from moe_jax._experts import Experts, up_projections
-from moe_jax._indexing import take
+from moe_jax._indexing import from_each_row, place, take
 from moe_jax._quant.array import Matrix, common_dtype, operands, rounds_activations
 from moe_jax._rule import RoutingRule
 from pallas_kernels import busy_expert_rows, members_of_tiles, table_from_sizes
@@ -29,7 +29,7 @@ def log_scores(logits: jax.Array, rule: RoutingRule) -> jax.Array:
 
 
 def weights_of(logits: jax.Array, ids: jax.Array, rule: RoutingRule) -> jax.Array:
-    chosen = jnp.take_along_axis(log_scores(logits, rule), ids, axis=1)
+    chosen = from_each_row(log_scores(logits, rule), ids)
     return rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
 
 
@@ -66,13 +66,18 @@ def _linear(
     return y if b is None else y + b.astype(jnp.float32)
 
 
+def _narrowed(values: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """For values on their way to a result, which float16 may hold where it cannot hold them."""
+    return values if dtype == jnp.float16 else values.astype(dtype)
+
+
 def mlp(
     x: jax.Array, expert: Experts, activation: Activation, scale: jax.Array | None = None
 ) -> jax.Array:
     """One expert, whose arrays have no leading axis, on all of `x * scale`; in float32."""
     hidden = activation.function(*(_linear(x, w, b, scale) for w, b in up_projections(expert)))
     if not rounds_activations(expert.w_down):
-        hidden = hidden.astype(common_dtype(x, expert.w_down))
+        hidden = _narrowed(hidden, common_dtype(x, expert.w_down))
     return _linear(hidden, expert.w_down, expert.b_down)
 
 
@@ -89,11 +94,10 @@ def _cut_into_tiles(
     table = table_from_sizes(jnp.diff(starts), rows, tile_rows)
     every_place = jnp.arange(len(table.expert) * tile_rows, dtype=jnp.int32).reshape(-1, tile_rows)
     members = members_of_tiles(table, starts, tile_rows)
-    places = jnp.full(rows, -1, jnp.int32).at[members]
     return (
         jnp.where(members[:, 0] >= 0, table.expert, -1),
         members,
-        places.set(every_place, mode="drop", wrap_negative_indices=False),
+        place(every_place, members, rows, fill=-1),
     )
 
 
@@ -110,9 +114,9 @@ def apply_experts(
     count, top_k = experts.num_experts, ids.shape[1]
     keys = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     _, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
-    starts = jnp.bincount(keys + 1, length=count + 1).cumsum(dtype=jnp.int32)
+    starts = jnp.bincount(keys + 1, length=count + 2)[:-1].cumsum(dtype=jnp.int32)
     tile_experts, members, place_of_row = _cut_into_tiles(starts, ids.size, live_share)
-    pairs = jnp.where(members >= 0, pair_of_row[members], -1)
+    pairs = take(pair_of_row, members, fill=-1)
     places = jnp.zeros_like(place_of_row).at[pair_of_row].set(place_of_row).reshape(ids.shape)
 
     scales = None
@@ -121,7 +125,7 @@ def apply_experts(
 
     def compute(tile: tuple[jax.Array, jax.Array | None], expert: Experts) -> jax.Array:
         rows, scale = tile
-        return mlp(rows, expert, activation, scale).astype(common_dtype(rows, expert.w_down))
+        return _narrowed(mlp(rows, expert, activation, scale), common_dtype(rows, expert.w_down))
 
     # Each pair reads a copy of its own, so that the gradient is a plain sum, with nothing atomic.
     rows = take(x.repeat(top_k, axis=0), pairs)

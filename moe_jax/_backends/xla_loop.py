@@ -18,6 +18,8 @@ type Compute = Callable[[Any, Any], jax.Array]
 def map_tiles(compute: Compute, experts: jax.Array, tiles: Any, weights: Any) -> jax.Array:
     """Stacks `compute(tiles[i], weights[experts[i]])`, with zeros where the expert is negative."""
     operands = experts, tiles, weights
+    # JAX traces the backward pass later, when the precision in force may be another.
+    compute = jax.default_matmul_precision(jax.default_matmul_precision.value)(compute)
     return _map_tiles(compute, *vary_like(operands, operands))
 
 

@@ -16,9 +16,11 @@ class Parallel:
     """Which axes of a mesh split the layer, and how. Each role takes a name, a tuple, or None.
 
     >>> import jax
+    >>> from flax import nnx
     >>> from moe_jax import MoE
     >>> mesh = jax.make_mesh((1,), ("expert",))
-    >>> layer = MoE(16, 32, num_experts=4, top_k=2, parallel=Parallel(mesh, expert_axis="expert"))
+    >>> parallel = Parallel(mesh, expert_axis="expert")
+    >>> layer = MoE(16, 32, num_experts=4, top_k=2, parallel=parallel, rngs=nnx.Rngs(0))
     >>> layer.w_up[...].sharding.spec
     P('expert', None, None)
 

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from moe_jax._experts import AXES, MATRICES, Experts, whole_sizes
+from moe_jax._experts import AXES, MATRICES, Experts, cast_experts, whole_sizes
 from moe_jax._parallel.dispatch import STRATEGIES, choose_strategy
 from moe_jax._parallel.dispatch.exchange import Exchange, Routed
 from moe_jax._parallel.layout import Layout, each_split
 from moe_jax._parallel.tokens import over_tokens
-from moe_jax._quant.array import Matrix, QuantizedArray, format_of
+from moe_jax._quant.array import Matrix, QuantizedArray, format_of, is_quantized
 from moe_jax._quant.format import scheme_of
 from moe_jax._quant.schemes import RowRounding
 from pallas_kernels import vary_like
@@ -24,9 +25,9 @@ type Pipeline = Callable[[Routed, Experts, float], jax.Array]
 
 
 def apply_in_parallel(
-    layout: Layout, pipeline: Pipeline, routed: Routed, experts: Experts
+    layout: Layout, pipeline: Pipeline, routed: Routed, experts: Experts, dtype: DTypeLike | None
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the result, and how many pairs all devices dropped."""
+    """The result with the experts cast to `dtype`, and how many pairs all devices dropped."""
     arrays = {name: w for name in AXES if (w := getattr(experts, name)) is not None}
     for name in arrays.keys() & MATRICES:
         layout.check(whole_sizes(experts.w_up, layout.manual_shards), format_of(arrays[name]))
@@ -36,10 +37,28 @@ def apply_in_parallel(
     ) -> tuple[jax.Array, jax.Array]:
         ids, weights = routes
         own = Routed(x, jnp.where(is_token[:, None], ids, -1), weights)
-        whole = _gather_fsdp(layout, dataclasses.replace(experts, **arrays))
+        whole = _gather_and_cast(layout, dataclasses.replace(experts, **arrays), x, dtype)
         return _apply_on_shard(layout, pipeline, own, whole)
 
     return over_tokens(layout, run, routed.x, routed[1:], arrays)
+
+
+def _gather_and_cast(
+    layout: Layout, experts: Experts, x: jax.Array, dtype: DTypeLike | None
+) -> Experts:
+    """Weights travel after the cast, and their gradients are added up before it."""
+    if dtype is None or is_quantized(experts.w_up):
+        return cast_experts(vary_like(_gather_fsdp(layout, experts), x), dtype)
+
+    @jax.custom_jvp
+    def prepare(experts: Experts) -> Experts:
+        return _gather_fsdp(layout, cast_experts(experts, dtype))
+
+    @prepare.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[Experts, Experts]:
+        return prepare(*primals), cast_experts(_gather_fsdp(layout, *tangents), dtype)
+
+    return prepare(vary_like(experts, x))
 
 
 def _gather_fsdp(layout: Layout, experts: Experts) -> Experts:

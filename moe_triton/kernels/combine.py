@@ -5,6 +5,7 @@ import functools
 import jax
 import triton
 import triton.language as tl
+from jax.typing import DTypeLike
 
 from moe_triton.card import Card
 from moe_triton.kernels.indices import both, in_matrix, is_below
@@ -15,9 +16,14 @@ _BLOCK_COLUMNS = 1024
 _ROWS_IN_FLIGHT = 8
 
 
-@functools.partial(jax.jit, static_argnames="gpu")
+@functools.partial(jax.jit, static_argnames=("dtype", "gpu"))
 def combine(
-    rows: jax.Array, row_of_pair: jax.Array, weights: jax.Array | None, *, gpu: Card
+    rows: jax.Array,
+    row_of_pair: jax.Array,
+    weights: jax.Array | None,
+    dtype: DTypeLike,
+    *,
+    gpu: Card,
 ) -> jax.Array:
     """Returns y[t] = Σⱼ weights[t, j] · rows[row_of_pair[t, j]], summed in float32.
 
@@ -27,7 +33,7 @@ def combine(
     (y,) = launch(
         _combine,
         {"rows": rows, "row_of_pair": row_of_pair, "weights": weights},
-        (shaped((tokens, width), rows.dtype),),
+        (shaped((tokens, width), dtype),),
         name="moe_combine",
         blocks=tokens * triton.cdiv(width, _BLOCK_COLUMNS),
         gpu=gpu,

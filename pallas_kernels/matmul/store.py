@@ -106,7 +106,8 @@ class Store:
         # Without padding, the rows after the live ones are the next expert's.
         has_no_padding = self.operands.group_starts is not None
         if self.out_gmem.values.dtype == jnp.float32:
-            self._put_live_rows(chunk, values, plgpu.Layout.WGMMA)
+            layout = plgpu.Layout.WGMMA_TRANSPOSED if self.tactic.swap else plgpu.Layout.WGMMA
+            self._put_live_rows(chunk, plgpu.layout_cast(values, layout), layout)
         elif self.rule == "mx":
             self._store_mx(chunk, values)
         elif has_no_padding or is_mostly_padding:
@@ -147,7 +148,8 @@ class Store:
         shape, first_row = values.shape, chunk.row
         if self.operands.group_starts is not None:
             first_row = self.operands.group_starts[chunk.expert] + chunk.row_in_expert
-        row, column = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in (0, 1))
+        axes = (1, 0) if layout == plgpu.Layout.WGMMA_TRANSPOSED else (0, 1)
+        row, column = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in axes)
         row = jnp.where(row < chunk.live_rows, first_row + row, NOWHERE)
         values = values.astype(self.out_gmem.values.dtype)
         ptx.put(self.out_gmem.values, row, chunk.column + column, values=values, layout=layout)

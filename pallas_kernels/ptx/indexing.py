@@ -50,6 +50,8 @@ def take(ref_gmem: Ref, *indices: jax.Array, layout: Layout) -> jax.Array:
 
 
 def _plain_put(ref_gmem: Ref, *indices: jax.Array, values: jax.Array, layout: Layout) -> None:
+    if layout == plgpu.Layout.WGMMA_TRANSPOSED:  # Its neighbours run down the first axis.
+        indices, values = tuple(index.T for index in indices), values.T
     # Neighbours go in runs as long as possible, because each store is slow to interpret.
     length = math.gcd(values.shape[-1], ref_gmem.shape[-1]) if _vector_length(layout) > 1 else 1
     *starts, runs = (a.reshape(-1, length) for a in jnp.broadcast_arrays(*indices, values))

@@ -12,4 +12,4 @@ def test_sums_each_tokens_rows(backend, top_k, width):
     picks = rng.integers(-1, 9, (5, top_k), np.int32)
     weights = rng.random((5, top_k), np.float32)
     terms = np.asarray(rows, np.float64)[picks] * (weights * (picks >= 0))[..., None]
-    assert_close(kernels_of(backend).combine(rows, picks, weights), terms.sum(1))
+    assert_close(kernels_of(backend).combine(rows, picks, weights, rows.dtype), terms.sum(1))

@@ -105,7 +105,7 @@ def test_rows_past_two_to_the_31_elements(backend):
     last, row, w = 2**25, normal(0, (1, 64)), normal(1, (1, 64, 64))
     x = jax.jit(lambda row: jnp.pad(row, ((last, 0), (0, 0))))(row)
     kernels, table = kernels_of(backend), table_from_sizes(jnp.array([1]), 1, 16)
-    np.testing.assert_array_equal(kernels.combine(x, jnp.array([[last]]), None), row)
+    np.testing.assert_array_equal(kernels.combine(x, jnp.array([[last]]), None, x.dtype), row)
     tactic, gather = Tactic(16, 64, 64, warps=4, stages=2), jnp.full(16, last)
     product, _ = matmul(kernels, table, tactic, Rows(x), [(w, None)], gather=gather)
     assert_close(product[:1], row.astype(jnp.float32) @ w[0].astype(jnp.float32))

@@ -16,6 +16,8 @@ from moe_jax._backends.tiled.matmul import (
     rows_for,
 )
 from moe_jax._experts import Experts, up_projections
+from moe_jax._indexing import take
+from moe_jax._quant.rounding import exponent, power_of_two
 from moe_jax._tuning.plan import Plan
 from pallas_kernels import OneToken, Rows
 
@@ -44,20 +46,23 @@ def apply_experts(
     # A rounding that the epilogue cannot do, such as with a scale for a whole row, comes after it.
     rule = rounding_of(w_down)
     rounds_later = rule is not None and rule not in kernels.fused_roundings
+    # float16 can hold a token's result where it cannot hold the values on the way there.
+    is_narrow = x.dtype == jnp.float16
+    rescales = is_narrow and rule is None
     up = functools.partial(
         matmul,
         kernels,
         table,
         plan.up,
         row_scales=per_row(weights, routing) if weight_input else None,
-        dtype=jnp.float32 if rounds_later else None,
+        dtype=jnp.float32 if rounds_later or rescales else None,
         name="moe_up",
     )
     if rule in kernels.fused_roundings:
         up = functools.partial(up, rounding=rule)
     if any(has_static_scale(w) for w, _ in ups):  # Each expert's matrix rounds x in its own way.
         products = (
-            up(rows_for(kernels, w, x[token_of_row], expert_of_row), [(w, b)]) for w, b in ups
+            up(rows_for(kernels, w, take(x, token_of_row), expert_of_row), [(w, b)]) for w, b in ups
         )
         hidden = Rows(activation.function(*(product.values for product in products)))
     else:
@@ -66,7 +71,14 @@ def apply_experts(
     if rounds_later:
         live_rows = row_of_pair if is_sorted else None
         hidden = rows_for(kernels, w_down, hidden.values, expert_of_row, only=live_rows)
+    hidden, row_scales = _into_float16(hidden.values) if rescales else (hidden, None)
 
-    down = [(w_down, experts.b_down)]
-    outputs = matmul(kernels, table, plan.down, hidden, down, dtype=x.dtype, name="moe_down")
-    return kernels.combine(outputs.values, row_of_pair, None if weight_input else weights)
+    down, dtype = [(w_down, experts.b_down)], jnp.float32 if is_narrow else x.dtype
+    rows = matmul(kernels, table, plan.down, hidden, down, row_scales, dtype=dtype, name="moe_down")
+    return kernels.combine(rows.values, row_of_pair, None if weight_input else weights, x.dtype)
+
+
+def _into_float16(rows: jax.Array) -> tuple[Rows, jax.Array]:
+    """Rows whose largest values lie just below 2¹⁵, and the powers of two that restore them."""
+    powers = jnp.maximum(exponent(jnp.abs(rows).max(1)) - 14, -100)
+    return Rows((rows * power_of_two(-powers)[:, None]).astype(jnp.float16)), power_of_two(powers)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from moe_jax._activations import Activation
@@ -53,6 +54,8 @@ def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
     if is_quantized(experts.w_up):  # The backward pass repeats the up projection, expanded.
         return _experts_alone(*arguments), (arrays, None)
     y, saved = training.forward(kernels, *arrays, activation, weight_input, training_plan)
+    if x.dtype == jnp.float16:  # The kernel that saves has no room for results past its range.
+        y = _experts_alone(*arguments)
     return y, (arrays, saved)
 
 

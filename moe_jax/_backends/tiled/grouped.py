@@ -9,7 +9,14 @@ from moe_jax._backends.tiled.matmul import choices_for, matmul, rows_for
 from moe_jax._indexing import take
 from moe_jax._quant.array import Matrix
 from moe_jax._tuning.tactics import Tactic, choose_tactic
-from pallas_kernels import Operands, TileTable, Transposed, members_of_tiles, table_from_sizes
+from pallas_kernels import (
+    Operands,
+    TileTable,
+    Transposed,
+    members_of_tiles,
+    owners,
+    table_from_sizes,
+)
 
 _FLOAT32_COLUMNS = 128  # Storing a wider tile in float32 spills registers on a B200.
 
@@ -25,7 +32,7 @@ def forward(
     sizes = jnp.diff(starts)
     tactic = tactic or _forward_tactic(kernels, lhs, rhs, dtype)
     table = table_from_sizes(sizes, len(lhs), tactic.tile_rows)
-    group_of_row = jnp.arange(len(sizes)).repeat(sizes, total_repeat_length=len(lhs))
+    group_of_row = owners(starts[1:], len(lhs))
     rows, name = rows_for(kernels, rhs, lhs, group_of_row), "moe_grouped_matmul"
     return matmul(
         kernels, table, tactic, rows, [(rhs, None)], group_starts=starts, dtype=dtype, name=name

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax._backends.tiled.kernels import Kernels
+from moe_jax._indexing import place, take
 from moe_jax._quant.array import Matrix, QuantizedArray
 from moe_jax._quant.format import scheme_of
 from moe_jax._quant.rounding import activation_codes
@@ -39,8 +40,7 @@ def per_row(routing_weights: jax.Array | None, routing: Sorted) -> jax.Array | N
     """In sorted order, with zeros for padding."""
     if routing_weights is None:
         return None
-    places = jnp.zeros(routing.token_of_row.shape, jnp.float32).at[routing.row_of_pair]
-    return places.set(routing_weights, mode="drop", wrap_negative_indices=False)
+    return place(routing_weights, routing.row_of_pair, len(routing.token_of_row))
 
 
 def coding_of(w: Matrix) -> Coding:
@@ -72,7 +72,8 @@ def rows_for(
 ) -> Rows:
     """`x` as `w` multiplies it. A static scale needs `expert_of_row`; `only` lists live rows."""
     if isinstance(w, QuantizedArray) and w.input_scale is not None:
-        scales = w.input_scale[expert_of_row][:, None]
+        assert expert_of_row is not None
+        scales = take(w.input_scale, expert_of_row, fill=1)[:, None]
         padding = (0, 0), (0, -x.shape[1] % FP8_BLOCK)
         codes = activation_codes(jnp.pad(x, padding).astype(jnp.float32), scales)
         return Rows(codes.astype(w.codes.dtype), scales)

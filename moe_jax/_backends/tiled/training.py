@@ -15,7 +15,7 @@ from moe_jax._activations import Activation
 from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._backends.tiled.matmul import per_row
 from moe_jax._experts import Experts, up_projections
-from moe_jax._indexing import take
+from moe_jax._indexing import from_each_row, place, take
 from moe_jax._tuning.plan import Plan
 from pallas_kernels import (
     ActivationGradient,
@@ -58,7 +58,9 @@ def forward(
     )
     operands = Operands(hidden, (experts.w_down,), routing.table, (experts.b_down,))
     rows = kernels.tiled_matmul(operands, name="moe_down", tactic=plan.down)
-    y = kernels.combine(rows.values, routing.row_of_pair, None if weight_input else weights)
+    y = kernels.combine(
+        rows.values, routing.row_of_pair, None if weight_input else weights, x.dtype
+    )
     return y, Saved(routing, tuple(checkpoint_name(a, "moe_preactivations") for a in arguments))
 
 
@@ -77,7 +79,6 @@ def backward(
     """The gradients of `x`, `weights` and `experts`."""
     table, token_of_row, row_of_pair = saved.routing
     scales = per_row(weights, saved.routing)
-    input_weights, output_weights = (weights, None) if weight_input else (None, weights)
 
     operands = Operands(
         dy,
@@ -97,7 +98,7 @@ def backward(
     dx_rows, _ = kernels.tiled_matmul(
         operands, name="moe_input_gradient", tactic=plan.input_gradient
     )
-    dx = kernels.combine(dx_rows, row_of_pair, input_weights)
+    dx = kernels.combine(dx_rows, row_of_pair, weights if weight_input else None, x.dtype)
 
     gradients = _matrix_gradients(
         kernels, plan, x, dy, experts, saved.routing, inner, scales if weight_input else None
@@ -106,10 +107,13 @@ def backward(
     if weight_input:
         d_weights = (take(dx_rows, row_of_pair).astype(jnp.float32) * x[:, None]).sum(2)
     if experts.b_down is not None:
-        _, pull_back = jax.vjp(lambda *a: _down_biases(ids, *a), output_weights, experts.b_down)
-        is_routed = (row_of_pair >= 0).any(1, keepdims=True)  # Padding's dy may hold NaN.
-        through_bias, gradients["b_down"] = pull_back(jnp.where(is_routed, dy, jnp.float32(0)))
-        d_weights += 0 if through_bias is None else through_bias
+        d_bias = _down_bias_gradient(dy, saved.routing, None if weight_input else weights, experts)
+        gradients["b_down"] = d_bias.astype(experts.b_down.dtype)
+        if not weight_input:
+            with_each = jnp.dot(
+                experts.b_down, dy.T, precision="highest", preferred_element_type=jnp.float32
+            )
+            d_weights += from_each_row(with_each.T, ids)
     d_weights = jnp.where(row_of_pair >= 0, d_weights, 0)
     return dx, None if weights is None else d_weights, dataclasses.replace(experts, **gradients)
 
@@ -148,11 +152,13 @@ def _sum_by_expert(rows: jax.Array, table: TileTable, experts: int) -> jax.Array
     return jnp.where(tiles_of_experts(table, experts)[..., None], per_tile, 0).sum(1)
 
 
-def _down_biases(ids: jax.Array, weights: jax.Array | None, b_down: jax.Array) -> jax.Array:
-    """Their share of the layer's output, as a dense matmul."""
-    is_chosen = ids[..., None] == jnp.arange(len(b_down))
-    per_choice = jnp.float32(1) if weights is None else weights[..., None]
-    shares = jnp.where(is_chosen, per_choice, 0).sum(1)
-    # An expert with no tokens may hold anything, even NaN.
-    used = jnp.where(is_chosen.any((0, 1))[:, None], b_down.astype(jnp.float32), 0)
-    return jnp.dot(shares, used, precision="highest")
+def _down_bias_gradient(
+    dy: jax.Array, routing: Sorted, weights: jax.Array | None, experts: Experts
+) -> jax.Array:
+    """From each expert's own rows. A matmul with zeros would spread one token's NaN to them all."""
+    table, token_of_row, row_of_pair = routing
+    is_live = place(jnp.ones_like(row_of_pair, bool), row_of_pair, len(token_of_row))
+    rows = take(dy, jnp.where(is_live, token_of_row, -1)).astype(jnp.float32)
+    if (scales := per_row(weights, routing)) is not None:
+        rows *= scales[:, None]
+    return _sum_by_expert(rows, table, experts.num_experts)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moe_jax._backends.staging import Staged, Target
 from moe_jax._parallel.dispatch.exchange import Exchange, Routed, reach, round_rows
 from moe_jax._parallel.dispatch.ragged_collective import ragged_all_to_all
 from moe_jax._parallel.dispatch.slots import Slots
@@ -22,6 +23,12 @@ SENDS_PADDING, RETURNS_SUMS = False, False
 
 
 def run(exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
+    # `vmap` must fold its axis in out here, or it would map the backward pass below.
+    staged = Staged(Target.of("xla"), lambda: "xla", lambda _, *a: _exchange(exchange, *a))
+    return staged(routed, experts)
+
+
+def _exchange(exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
     (tokens, top_k), ranks = routed.ids.shape, exchange.ranks
     slots = Slots.of(exchange, routed.ids)
     starts = slots.counts.cumsum() - slots.counts

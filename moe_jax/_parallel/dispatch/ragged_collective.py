@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moe_jax._indexing import take
 from pallas_kernels import vary_like
 
 # Among up to eight GPUs of a host, XLA copies each slice with one small block, at about 5 GB/s.
@@ -37,10 +38,10 @@ def ragged_all_to_all(
         rows, into, starts, sizes, targets, arriving = arrays
         offsets = jnp.arange(math.ceil(min(len(rows), len(into)) / slices))
         is_sent = (offsets < sizes[:, None])[..., None]
-        pieces = jnp.where(is_sent, rows[starts[:, None] + offsets], 0)
+        pieces = jnp.where(is_sent, take(rows, starts[:, None] + offsets), 0)
         pieces, targets = (lax.all_to_all(a, axes, 0, 0, tiled=True) for a in (pieces, targets))
         places = jnp.where(offsets < arriving[:, None], targets[:, None] + offsets, len(into))
-        return into.at[places].set(pieces, mode="drop")
+        return jnp.pad(into, ((0, 1), (0, 0))).at[places].set(pieces)[:-1]
 
     operands = rows, into, starts, sizes, targets, _cut(arriving, slices)[1]
     return lax.platform_dependent(*vary_like(operands, operands), cpu=emulated, default=native)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from moe_jax._indexing import take
+from moe_jax._indexing import from_each_row, place, take
 from moe_jax._parallel.dispatch.exchange import Exchange, Routed, take_routed
 
 
@@ -23,7 +23,7 @@ class Slots(NamedTuple):
         rank = jnp.where(is_repeat | (rank < 0) | (rank >= exchange.ranks), -1, rank)
         goes_to = (rank[..., None] == jnp.arange(exchange.ranks)).any(1)
         so_far = goes_to.cumsum(0, dtype=jnp.int32)
-        return cls(rank, jnp.take_along_axis(so_far, rank, axis=1) - 1, so_far[-1])
+        return cls(rank, from_each_row(so_far, rank) - 1, so_far[-1])
 
     def _rows(self, starts: jax.Array) -> jax.Array:
         return jnp.where(self.rank >= 0, starts[self.rank] + self.place, -1)
@@ -31,8 +31,7 @@ class Slots(NamedTuple):
     def pack(self, routed: Routed, starts: jax.Array, size: int) -> Routed:
         """A buffer of `size` rows, with those for rank r from `starts[r]` on."""
         pairs = jnp.arange(self.rank.size, dtype=jnp.int32).reshape(self.rank.shape)
-        empty = jnp.full(size, -1, jnp.int32).at[self._rows(starts)]
-        pair_of_row = empty.set(pairs, mode="drop", wrap_negative_indices=False)
+        pair_of_row = place(pairs, self._rows(starts), size, fill=-1)
         # Each pair reads a copy of its own, so the gradient is a plain sum, with nothing atomic.
         copies = jax.tree.map(lambda array: array.repeat(pairs.shape[1], axis=0), routed)
         return take_routed(copies, pair_of_row)
