@@ -25,6 +25,21 @@ def without_metadata(init: Initializer) -> Initializer:
     return lambda key, shape, dtype: unbox(init(key, shape, dtype))
 
 
+def for_down(init: Initializer) -> Initializer:
+    """`init` for matrices [..., I, H], where it names the axes of matrices [..., H, I]."""
+
+    def swapped(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        box: Any = init(key, shape, dtype)
+        if not isinstance(names := _axis_names(box), tuple | list) or len(names) != 3:
+            return box
+        names = names[0], names[2], names[1]
+        if isinstance(box, linen.Partitioned):
+            return dataclasses.replace(box, names=names)
+        return dataclasses.replace(box, metadata={**box.metadata, "out_sharding": names})
+
+    return swapped
+
+
 def one_expert(init: Initializer) -> Initializer:
     """Draws one expert as a stack of one, so that `init` finds the right fan-in.
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import Initializer
 from jax.typing import ArrayLike, DTypeLike
@@ -23,14 +24,23 @@ from moe_jax._parameters import (
     initial_selection_bias,
     parameters,
 )
+from moe_jax._quant.array import QuantizedArray
 from moe_jax._quant.format import FormatLike, resolve_format
 from moe_jax._quant.variables import QuantizedWeight
 from moe_jax._rule import DEFAULT_RULE, RoutingRule
 from moe_jax._settings import Settings
 
+_ARRAYS = jax.Array, np.ndarray, QuantizedArray
+
 
 class SelectionBias(nnx.Variable[jax.Array]):
     """The router's float32 selection bias. It is no `nnx.Param`, so optimisers leave it alone."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # A model that was cast to 16 bits as a whole would round every small update away.
+        if (bias := self.get_value()).dtype != jnp.float32:
+            self.set_value(jnp.asarray(bias, jnp.float32))
+        super().__setitem__(key, value)
 
 
 class MoE(nnx.Module):
@@ -63,13 +73,13 @@ class MoE(nnx.Module):
       parallel: A `Parallel`, to spread the layer over a mesh. The experts are created sharded.
       kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
         [1, in, out], so any of Flax's initialisers finds the right fan-in.
-      down_init: Initialises the down matrices, whose axes differ; by default `kernel_init`.
+      down_init: Initialises the down matrices, by default as `kernel_init` does, with the names
+        of its last two axes swapped.
       router_init: Initialises `w_router` and `shared_w_router`.
       bias_init: Initialises biases.
       param_metadata: Metadata by parameter name, such as
         `{"w_up": {"out_sharding": ("expert", None, None)}}`.
-      rngs: The source of the "params" keys. By default `nnx.Rngs(0)`, so give one to a model's
-        layers, or they all start equal.
+      rngs: The source of the "params" keys.
     """
 
     def __init__(
@@ -97,7 +107,7 @@ class MoE(nnx.Module):
         router_init: Initializer = DEFAULT_KERNEL_INIT,
         bias_init: Initializer = DEFAULT_BIAS_INIT,
         param_metadata: Mapping[str, Mapping[str, Any]] | None = None,
-        rngs: nnx.Rngs | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
@@ -117,7 +127,6 @@ class MoE(nnx.Module):
         self.backend = backend
         self.parallel = parallel
 
-        rngs = nnx.Rngs(0) if rngs is None else rngs
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
         found = parameters(
@@ -136,6 +145,15 @@ class MoE(nnx.Module):
                 setattr(self, name, QuantizedWeight(unbox(value), metadata))
         bias = initial_selection_bias(Settings.of(self))
         self.selection_bias = nnx.data(SelectionBias(bias) if use_selection_bias else None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        if isinstance(held, nnx.Variable | QuantizedWeight) and isinstance(value, _ARRAYS):
+            raise TypeError(
+                f"Assigning an array would take {name} out of the layer's variables, where "
+                f"optimisers and checkpoints look. Write layer.{name}[...] = value."
+            )
+        super().__setattr__(name, value)
 
     @overload
     def __call__(

@@ -10,7 +10,14 @@ from flax.typing import Initializer
 
 from moe_jax._activations import resolve_activation
 from moe_jax._experts import AXES, MATRICES, Experts, shape_of
-from moe_jax._initializers import one_expert, per_expert, per_shard, replicated, without_metadata
+from moe_jax._initializers import (
+    for_down,
+    one_expert,
+    per_expert,
+    per_shard,
+    replicated,
+    without_metadata,
+)
 from moe_jax._quant.array import format_of
 from moe_jax._quant.format import WeightFormat, resolve_format
 from moe_jax._settings import Settings
@@ -64,7 +71,7 @@ def parameters(
     for name, axes in AXES.items():
         is_matrix = name in MATRICES
         wanted = (is_matrix or settings.use_bias) and (is_gated or not name.endswith("gate"))
-        matrix_init = down_init if name == "w_down" and down_init else kernel_init
+        matrix_init = (down_init or for_down(kernel_init)) if name == "w_down" else kernel_init
         init = matrix_init if is_matrix else bias_init
         shape = shape_of(name, settings.sizes, layout.manual_shards if layout else None)
         own_format = weight_format if is_matrix else None

@@ -1,8 +1,19 @@
 """How router logits become a choice of experts."""
 
 import dataclasses
+from typing import Any
 
 from moe_jax import _checks
+
+
+class _Unstated(int):
+    """A default that acts as True, and that can still be told from a True that was given."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_UNSTATED: Any = _Unstated(True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +25,8 @@ class RoutingRule:
 
     Attributes:
       score: "softmax" over all experts, or "sigmoid" of each logit.
-      normalize: Whether a token's k weights are rescaled to add up to one.
+      normalize: Whether a token's k weights are rescaled to add up to one. With k = 1 it must be
+        stated, as that makes every weight the same and leaves the router with no gradient.
       num_groups: How many equal groups of consecutive experts there are.
       top_groups: How many groups a token may choose from. A group is as good as the sum of its
         two best scores.
@@ -23,7 +35,7 @@ class RoutingRule:
     """
 
     score: str = "softmax"
-    normalize: bool = True
+    normalize: bool = _UNSTATED
     num_groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
@@ -31,7 +43,8 @@ class RoutingRule:
 
     def __post_init__(self) -> None:
         _checks.choice("score", self.score, ("softmax", "sigmoid"))
-        _checks.flag("normalize", self.normalize)
+        if not isinstance(self.normalize, _Unstated):
+            _checks.flag("normalize", self.normalize)
         _checks.count("num_groups", self.num_groups)
         _checks.count("top_groups", self.top_groups, most=self.num_groups)
         _checks.number("scale", self.scale)
@@ -44,6 +57,12 @@ DEFAULT_RULE = RoutingRule()
 def check_rule(rule: RoutingRule, num_experts: int, top_k: int) -> None:
     """Raises unless `rule` can choose `top_k` of `num_experts`."""
     _checks.count("top_k", top_k, most=num_experts)
+    if top_k == 1 and isinstance(rule.normalize, _Unstated):
+        raise ValueError(
+            "With top_k=1, state the routing rule's normalize. RoutingRule(normalize=False) weighs "
+            "the expert by its score. RoutingRule(normalize=True) weighs it by a constant, so the "
+            "router gets no gradient from the output."
+        )
     group_size, remainder = divmod(num_experts, rule.num_groups)
     if remainder:
         raise ValueError(

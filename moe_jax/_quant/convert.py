@@ -17,6 +17,7 @@ from moe_jax._layer import MoE
 from moe_jax._meshes import on_whole_arrays
 from moe_jax._quant.array import (
     QuantizedArray,
+    check_range,
     checked_matrix,
     expand,
     map_matrices,
@@ -43,8 +44,8 @@ def quantize(
     ((4, 256, 8), 4.25)
 
     Args:
-      weights: Matrices [..., K, N], `Experts` or a `MoE`. It is left as it is. Outside `jit`, a
-        weight that is not finite is refused.
+      weights: Matrices [..., K, N], `Experts` or a `MoE`. It is left as it is. Outside `jit`,
+        weights are refused if they are not finite, or beyond the format's range.
       weight_format: A `WeightFormat`, or the name of one.
       group_size: With a name, as in `WeightFormat`.
       zero_point: With a name, as in `WeightFormat`.
@@ -65,7 +66,7 @@ def quantize(
             for name in MATRICES
             if (matrix := getattr(experts, name)) is not None
         }
-        return dataclasses.replace(experts, **changed)
+        return _copy_with(experts, changed)
 
     if isinstance(weights, Experts):
         return convert(weights, on_whole_arrays)
@@ -97,7 +98,7 @@ def dequantize(weights: Any) -> Any:
             for name in MATRICES
             if isinstance(matrix := getattr(weights, name), QuantizedArray)
         }
-        return dataclasses.replace(weights, **changed)
+        return _copy_with(weights, changed)
     if isinstance(weights, MoE):
         return _with_experts(weights, dequantize(weights.experts), None)
     if not isinstance(weights, QuantizedArray):
@@ -139,13 +140,22 @@ def _quantize_array(
         raise ValueError(
             f"Only finite weights can be quantised, but {place} holds NaN or infinity."
         )
+    check_range(name, result)
     return result
+
+
+def _copy_with(experts: Experts, changed: Mapping[str, Any]) -> Experts:
+    """It shares no array with `experts`, which a step may go on to donate."""
+    kept = {name: array for name, array in vars(experts).items() if name not in changed}
+    return Experts(**jax.tree.map(jnp.copy, kept), **changed)
 
 
 def _with_experts(layer: MoE, experts: Experts, weight_format: WeightFormat | None) -> MoE:
     """A copy of `layer` with other matrices, which keep their metadata."""
     layer = nnx.clone(layer)
     layer.weight_format = weight_format
+    others = nnx.state(layer, nnx.Not(lambda path, _: path[0] in MATRICES))
+    nnx.update(layer, jax.tree.map(jnp.copy, others))  # A step may go on to donate the old ones.
     for name in MATRICES:
         if (matrix := getattr(experts, name)) is None:
             continue

@@ -7,10 +7,21 @@ from typing import Any
 import jax
 from flax import nnx
 
-from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
+from moe_jax import _checks
+from moe_jax._quant.array import (
+    ARRAY_FIELDS,
+    QuantizedArray,
+    check_range,
+    checked_matrix,
+    format_of,
+)
 from moe_jax._quant.format import WeightFormat
 
 _CODES = "_codes"
+# These formats' arrays differ only in their names, which `nnx.merge` ignores, so their codes carry
+# a mark. It has the form of an empty hook: with any other metadata, Flax's bridge to Linen would
+# store the codes in a box.
+_TWINS = {name: f"{name}_hooks" for name in ("mxfp4", "mxfp4_fp8")}
 
 
 class Frozen(nnx.Variable[jax.Array]):
@@ -26,18 +37,44 @@ class QuantizedWeight(nnx.Module):
         for field, name in stored_names(value.format).items():
             array = getattr(value, field)
             own = None if array is None else Frozen(array, **metadata_of(field, array, metadata))
+            if own is not None and field == "codes" and value.format.name in _TWINS:
+                own.set_metadata(_TWINS[value.format.name], ())
             setattr(self, name, nnx.data(own))
 
     def __getitem__(self, key: EllipsisType) -> QuantizedArray:
         """`layer.w_up[...]` reads the value, as it does a parameter's."""
         if key is not ...:
-            raise TypeError(f"A quantised weight is read whole, with [...], not with [{key!r}].")
+            raise TypeError(f"A quantised weight is taken whole, with [...], not with [{key!r}].")
         return self.get_value()
+
+    def __setitem__(self, key: EllipsisType, value: QuantizedArray) -> None:
+        """`layer.w_up[...] = quantize(w, layer.weight_format)` replaces it."""
+        held = self[key]
+        if (found := format_of(value)) != self.format:
+            raise ValueError(
+                f"This weight takes a QuantizedArray in {self.format}, but got "
+                f"{found or f'a value of type {type(value).__name__}'}. "
+                "Use moe_jax.quantize(w, layer.weight_format)."
+            )
+        checked = checked_matrix("The new weight", value)
+        _checks.shape("The new weight", checked, held.shape, "that of the old one")
+        check_range("The new weight", value)
+        for field, name in stored_names(self.format).items():
+            if (variable := getattr(self, name)) is not None:
+                array, old = getattr(checked, field), variable.get_value()
+                if isinstance(getattr(old, "sharding", None), jax.NamedSharding):
+                    array = jax.device_put(array, old.sharding)
+                variable.set_value(array)
 
     def get_value(self) -> QuantizedArray:
         names = stored_names(self.format).values()
         # `nnx.update` adds the arrays that it does not know, and overwrites the scales.
-        if foreign := [name for name in vars(self) if name.endswith(_CODES) and name not in names]:
+        foreign = [name for name in vars(self) if name.endswith(_CODES) and name not in names]
+        marks = self._codes().get_metadata()
+        foreign += [
+            name + _CODES for name in _TWINS if _TWINS[name] in marks and name != self.format.name
+        ]
+        if foreign:
             raise ValueError(
                 f"A weight in {self.format} was given {foreign[0]}, of another format. "
                 "Build the layer again, with the checkpoint's weight_format."
@@ -48,10 +85,15 @@ class QuantizedWeight(nnx.Module):
 
     def get_metadata(self) -> dict[str, Any]:
         """The metadata of the matrices, as the constructor took it."""
-        metadata = dict(getattr(self, stored_names(self.format)["codes"]).get_metadata())
+        metadata = {
+            k: v for k, v in self._codes().get_metadata().items() if k not in _TWINS.values()
+        }
         if (names := metadata.get("out_sharding")) is not None:
             metadata["out_sharding"] = names[:-1]
         return metadata
+
+    def _codes(self) -> Frozen:
+        return getattr(self, stored_names(self.format)["codes"])
 
 
 def stored_names(weight_format: WeightFormat) -> dict[str, str]:
