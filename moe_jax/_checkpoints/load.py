@@ -28,6 +28,8 @@ from moe_jax._quant.array import format_of
 from moe_jax._quant.variables import QuantizedWeight
 from moe_jax._settings import Settings
 
+_ROUTING = "w_router", "b_router", "shared_w_router"
+
 
 @with_standard_promotion
 def load_layer(
@@ -50,6 +52,7 @@ def load_layer(
         Hugging Face Hub. A folder of that name comes first.
       layer: Which decoder layer, counting from 0; `list_moe_layers` gives the choices.
       dtype: The dtype of the parameters that are not quantised; by default, the stored one.
+        Routers are never rounded: they stay as stored unless this is float32.
       backend: As for `MoE`.
       parallel: As for `MoE`. Each device gets only its shard of the experts.
       revision: A branch, tag or commit of the Hub repository.
@@ -107,14 +110,18 @@ def _check_layer(layer: int, family: Family, config: Config) -> None:
 def _empty_module(family: Family, config: Config, backend: str, parallel: Parallel | None) -> MoE:
     """A module whose parameters are only shapes, so that no random weights are drawn."""
     arguments = family.arguments(config)
+
+    def build(parallel: Parallel | None) -> MoE:
+        return nnx.eval_shape(
+            lambda: MoE(**arguments, backend=backend, parallel=parallel, rngs=nnx.Rngs(0))
+        )
+
     try:
-        module = nnx.eval_shape(lambda: MoE(**arguments, backend=backend))
+        module = build(None)
     except ValueError as error:
         raise ValueError(f"{config.path} describes no valid layer: {error}") from error
-    if parallel is None:
-        return module
     # Apart, since a mesh that does not fit is no fault of the file's.
-    return nnx.eval_shape(lambda: MoE(**arguments, backend=backend, parallel=parallel))
+    return module if parallel is None else build(parallel)
 
 
 def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
@@ -125,16 +132,25 @@ def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
     for name, pieces in places.items():
         place = functools.partial(_place, module, name)
         if is_quantized and name in MATRICES:
-            matrices = reader.read_quantized(pieces, place)
+            peers = pieces if name == "w_down" else [*places["w_gate"], *places["w_up"]]
+            matrices = reader.read_quantized(pieces, peers, place)
             module.weight_format = matrices.format
             setattr(module, name, QuantizedWeight(matrices, variables[name].get_metadata()))
         else:
-            own_dtype = jnp.float32 if name == "selection_bias" else dtype
-            array = reader.read_floats(pieces, own_dtype, place)
+            array = reader.read_floats(pieces, _dtype_for(name, dtype), place)
             variables[name].set_value(
                 layout.replicate(array) if layout and name not in AXES else array
             )
-    module.param_dtype = variables["w_router" if is_quantized else "w_up"].dtype
+    stored_dtype = variables["w_router" if is_quantized else "w_up"].dtype
+    module.param_dtype = stored_dtype if dtype is None else jnp.dtype(dtype)
+
+
+def _dtype_for(name: str, wanted: DTypeLike | None) -> DTypeLike | None:
+    """None keeps the stored one. A rounded router would choose other experts near a tie."""
+    if name == "selection_bias":
+        return jnp.float32
+    may_round = wanted is not None and jnp.dtype(wanted) != jnp.float32
+    return None if name in _ROUTING and may_round else wanted
 
 
 def _place(module: MoE, name: str, stack: Any) -> Any:

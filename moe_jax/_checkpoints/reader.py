@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 
 from moe_jax._checkpoints.block import Block
 from moe_jax._checkpoints.encodings.base import Encoding
+from moe_jax._checkpoints.encodings.fp8 import input_scale_of
 from moe_jax._checkpoints.stacking import Place, stack_on_device
 from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import DTYPES, FLOATS
@@ -41,8 +43,21 @@ class Reader:
             )
         return False in by_is_float
 
-    def read_quantized(self, experts: Sequence[Stored], place: Place) -> QuantizedArray:
-        return stack_on_device(self._decode, experts, place)
+    def read_quantized(
+        self, experts: Sequence[Stored], peers: Sequence[Stored], place: Place
+    ) -> QuantizedArray:
+        """A static input scale is the largest among `peers`.
+
+        vLLM and TensorRT-LLM do the same, so checkpoints are validated that way. An expert's own
+        scale may come from a handful of calibration tokens, and saturate on others.
+        """
+        is_static = self.encoding is not None and self.encoding.format.input_scale
+        input_scale: Any = max(map(input_scale_of, peers)) if is_static else None
+
+        def read(matrix: Stored) -> QuantizedArray:
+            return dataclasses.replace(self._decode(matrix), input_scale=input_scale)
+
+        return stack_on_device(read, experts, place)
 
     def read_floats(
         self, pieces: Sequence[Stored], dtype: DTypeLike | None, place: Place

@@ -14,6 +14,7 @@ _GATED_ACTIVATIONS = {
     "gelu_pytorch_tanh": "geglu",
     "gelu_new": "geglu",
 }
+_SOFTMAX_OVER_THE_CHOSEN = RoutingRule("softmax", normalize=True)
 
 
 def _sizes(config: Config, width: str) -> dict[str, Any]:
@@ -26,8 +27,10 @@ def _sizes(config: Config, width: str) -> dict[str, Any]:
 
 
 def mixtral(config: Config, width: str = "intermediate_size") -> dict[str, Any]:
-    """The default routing rule, which is also a softmax over only the chosen k."""
-    return _sizes(config, width) | {"activation": config.choice("hidden_act", _GATED_ACTIVATIONS)}
+    return _sizes(config, width) | {
+        "activation": config.choice("hidden_act", _GATED_ACTIVATIONS),
+        "routing": _SOFTMAX_OVER_THE_CHOSEN,
+    }
 
 
 def olmoe(config: Config, width: str = "intermediate_size") -> dict[str, Any]:
@@ -71,6 +74,7 @@ def gpt_oss(config: Config) -> dict[str, Any]:
         raise config.unsupported("swiglu_limit", "It must be positive.")
     return _sizes(config, "intermediate_size") | {
         "activation": ClampedSwiGLU(config.number("swiglu_alpha"), 1.0, limit),
+        "routing": _SOFTMAX_OVER_THE_CHOSEN,
         "use_bias": True,
         "use_router_bias": True,
     }

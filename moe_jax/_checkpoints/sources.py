@@ -84,13 +84,19 @@ class Repository:
                 continue
             except (self._errors.HfHubHTTPError, self._errors.HFValidationError) as error:
                 raise self._failure(names, error) from error
+            except Exception as error:  # The HTTP and Xet clients' errors share no narrower base.
+                raise OSError(f"{self._not_fetched(name)}: {error!r}") from error
         if unreachable is not None:
             raise self._failure(names, unreachable) from unreachable
         return None
 
     def names(self) -> list[str]:
-        files = self._hub.list_repo_files(self._repo_id, revision=self._revision, token=self._token)
-        return sorted(files)
+        try:
+            return sorted(
+                self._hub.list_repo_files(self._repo_id, revision=self._revision, token=self._token)
+            )
+        except Exception as error:
+            raise OSError(f"{self._not_fetched('The list of files')}: {error!r}") from error
 
     def _download(self, name: str) -> Path:
         path = Path(
@@ -105,8 +111,11 @@ class Repository:
             self._has_answered = True
         return path
 
+    def _not_fetched(self, what: str) -> str:
+        return f"{what} could not be fetched from the Hub repository {self._repo_id}"
+
     def _failure(self, names: tuple[str, ...], error: Exception) -> OSError:
-        what = f"{' or '.join(names)} could not be fetched from the Hub repository {self._repo_id}"
+        what = self._not_fetched(" or ".join(names))
         if self._has_answered:
             return OSError(f"{what}: {error}")
         return FileNotFoundError(

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import moe_jax
 from examples.granite.model import Granite
 
 from .tiny import TINY, relative_error
@@ -38,3 +39,8 @@ def test_quantised_experts():
     model = Granite(FOLDER, jnp.float32, "int8")
     logits, _ = model(TOKENS, model.empty_caches(len(TOKENS)))
     assert 1e-4 < relative_error(logits, LOGITS) < 0.05
+    for index, block in enumerate(model.blocks):
+        plain = moe_jax.load_layer(FOLDER, index, dtype=jnp.float32)
+        block.moe = moe_jax.dequantize(moe_jax.quantize(plain, "int8"))
+    expected, _ = model(TOKENS, model.empty_caches(len(TOKENS)))
+    assert relative_error(logits, np.asarray(expected)) < 1e-5

@@ -1,11 +1,13 @@
 """Every family computes what transformers computes, and knows which of its layers are dense."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import ClampedSwiGLU, list_moe_layers, load_layer
-from moe_jax._checkpoints import families
+from moe_jax import ClampedSwiGLU, MoE, list_moe_layers, load_layer
+from moe_jax._checkpoints import families, load
 
 from .tiny import FAMILIES, edit_json, edit_settings, edit_tensors, relative_error
 
@@ -46,6 +48,15 @@ def test_reads_configs_from_before_transformers_5(copy, family, absent, added):
             del config[key]
         config.update(added)
     assert_matches(folder, family)
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_a_family_states_whether_it_normalises_so_that_one_choice_loads(copy, family):
+    folder = copy(FAMILIES / family / "original")
+    edit_settings(folder, {"text_config." * (family == "llama4") + "num_experts_per_tok": 1})
+    with mock.patch.object(load, "MoE", wraps=MoE) as constructor:
+        assert load_layer(folder, list_moe_layers(folder)[0]).top_k == 1
+    assert isinstance(constructor.call_args.kwargs["routing"].normalize, bool)
 
 
 def test_honours_swiglu_alpha(copy):

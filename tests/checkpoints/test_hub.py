@@ -7,6 +7,7 @@ from unittest import mock
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import httpx
 
 from moe_jax import list_moe_layers, load_layer
 
@@ -122,6 +123,31 @@ def test_a_name_that_is_neither_folder_nor_repository_is_reported_as_both(downlo
     download.side_effect = http_error(kind)
     with pytest.raises(FileNotFoundError, match=r"no folder .*modles.granite, .*Hub's own words"):
         load_layer("modles/granite", 0)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [httpx.ReadTimeout(""), httpx.RemoteProtocolError("cut off"), RuntimeError("Xet gave up")],
+    ids=repr,
+)
+@pytest.mark.parametrize("file", ["config.json", INDEX, max(shards_of("model.layers.1.block"))])
+def test_a_download_that_fails_is_an_os_error_that_names_the_file(download, file, error):
+    def serve_or_fail(repo_id, name, **options):
+        if name == file:
+            raise error
+        return serve(repo_id, name, **options)
+
+    serve, download.side_effect = download.side_effect, serve_or_fail
+    with pytest.raises(OSError, match=f"^{file} could not be .*{REPO_ID}: {type(error).__name__}"):
+        load_layer(REPO_ID, 1)
+
+
+def test_a_listing_that_times_out_is_an_os_error_too(download, sharded, monkeypatch):
+    (sharded / INDEX).unlink()
+    listing = mock.Mock(side_effect=httpx.ConnectTimeout("timed out"))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", listing)
+    with pytest.raises(OSError, match=f"list of files .*{REPO_ID}.*timed out"):
+        load_layer(REPO_ID, 0)
 
 
 @pytest.mark.parametrize("layout", ["original", "sharded"])

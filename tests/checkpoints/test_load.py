@@ -10,9 +10,10 @@ import pytest
 from flax import nnx
 
 from moe_jax import MoE
-from moe_jax._checkpoints import load_layer
+from moe_jax._checkpoints import list_moe_layers, load_layer
 
 from .tiny import (
+    FAMILIES,
     INDEX,
     ROUTER,
     TINY,
@@ -21,10 +22,6 @@ from .tiny import (
     edit_tensors,
     shards_of,
 )
-
-
-def dtypes(module):
-    return {leaf.dtype.name for leaf in jax.tree.leaves(nnx.state(module))}
 
 
 @pytest.mark.parametrize("layer", [0, 1])
@@ -45,9 +42,28 @@ def test_honours_hidden_act(single, hidden_act):
 )
 def test_keeps_the_stored_dtype_unless_given_one(dtype, expected):
     module = load_layer(TINY / "original", 0, dtype=dtype)
-    assert dtypes(module) == {expected}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(module.experts)} == {expected}
+    assert module.w_router.dtype == ("float32" if expected == "float32" else "bfloat16")
     assert module.param_dtype == expected
     assert module.dtype is None
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("gpt_oss", "b_router"), ("qwen2_moe", "shared_w_router"), ("deepseek_v3", "selection_bias")],
+)
+def test_no_part_of_the_router_is_rounded(copy, family, name, dtype):
+    folder = copy(FAMILIES / family / "original")
+    with edit_tensors(folder) as tensors:
+        for key in tensors:  # Now no 16-bit type holds them.
+            tensors[key] = tensors[key].astype(np.float32) * np.float32(1.001)
+    index = list_moe_layers(folder)[0]
+    exact, narrow = load_layer(folder, index), load_layer(folder, index, dtype=dtype)
+    assert narrow.w_up.dtype == narrow.param_dtype == dtype
+    for part in ("w_router", name):
+        values = (getattr(layer, part)[...] for layer in (narrow, exact))
+        np.testing.assert_array_equal(*values, strict=True)
 
 
 def test_each_tensor_keeps_its_own_dtype_whatever_the_config_says(single):

@@ -65,8 +65,11 @@ def test_has_the_values_that_the_library_reads(name):
 def test_runs_quantised(name):
     layer, expected = load_layer(QUANTIZED / name, 0), expected_of(name)
     y = nnx.jit(moe_jax.MoE.__call__)(layer, expected["x"])
-    # The fp8 formats also round activations, to three bits of mantissa.
+    # The fp8 formats also round activations, which the library's own result leaves out.
     assert relative_error(y, expected["y"]) < (0.1 if "fp8" in name else 1e-5)
+    if "fp8" in name:
+        reference = load_layer(QUANTIZED / name, 0, backend="reference")
+        assert relative_error(y, np.asarray(reference(expected["x"]))) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["awq", "compressed_int4_zeros", "gptq", "gptq_v2"])
@@ -120,16 +123,47 @@ def test_static_input_scales_are_kept_used_and_saved(copy, tmp_path):
             tensors[f"{EXPERTS}{expert}.down_proj.input_scale"][...] = 2.0 ** (30 + expert)
     layer = load_layer(folder, 0)
     assert_has_values_of(layer, "compressed_fp8")
-    assert layer.experts.w_down.input_scale.tolist() == [2**30, 2**31, 2**32]
+    assert layer.experts.w_down.input_scale.tolist() == [2**32] * 3
 
     target = functools.partial(moe_jax.MoE, 64, 96, 3, 2, param_dtype=layer.param_dtype)
-    graph, abstract = nnx.split(nnx.eval_shape(lambda: target(weight_format=STATIC_FP8)))
+    empty = nnx.eval_shape(lambda: target(weight_format=STATIC_FP8, rngs=nnx.Rngs(0)))
+    graph, abstract = nnx.split(empty)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", nnx.state(layer))
         checkpointer.wait_until_finished()
         restored = nnx.merge(graph, checkpointer.restore(tmp_path / "saved", abstract))
     # Scales this large round every activation to zero.
     np.testing.assert_array_equal(restored(expected_of("compressed_fp8")["x"]), 0)
+
+
+@pytest.mark.parametrize("name", ["compressed_fp8", "modelopt_fp8"])
+@pytest.mark.parametrize("widest", ["gate_proj", "up_proj"])
+def test_static_input_scales_are_the_largest_among_the_experts(copy, name, widest):
+    folder = copy(QUANTIZED / name)
+    with edit_tensors(folder) as tensors:
+        for module in (f"{e}.{matrix}_proj" for e in range(3) for matrix in ("gate", "up", "down")):
+            codes = tensors[f"{EXPERTS}{module}.weight"]
+            codes[...] = np.eye(*codes.shape)
+            tensors[f"{EXPERTS}{module}.weight_scale"][...] = 1
+            tensors[f"{EXPERTS}{module}.input_scale"] = np.float32([1 / 448])
+        tensors[f"{EXPERTS}1.{widest}.input_scale"] *= 16
+        tensors[f"{EXPERTS}2.down_proj.input_scale"] *= 256
+    layer, x = load_layer(folder, 0), jnp.full((1, 64), 16.0)
+    for matrix, largest in {"w_gate": 16, "w_up": 16, "w_down": 256}.items():
+        scales = getattr(layer.experts, matrix).input_scale
+        np.testing.assert_array_equal(scales, [np.float32(largest / 448)] * 3)
+    to_the_first = jnp.zeros((1, 1), jnp.int32), jnp.ones((1, 1))
+    y = moe_jax.apply_experts(x, *to_the_first, layer.experts)
+    np.testing.assert_allclose(y, 16 * 16, rtol=1e-6)
+
+
+def test_a_quantised_layer_keeps_its_float32_router_and_takes_the_param_dtype(copy):
+    folder = copy(QUANTIZED / "awq")
+    with edit_tensors(folder) as tensors:
+        name = "model.layers.0.mlp.gate.weight"
+        tensors[name] = tensors[name].astype(np.float32)
+    layer = load_layer(folder, 0, dtype=jnp.bfloat16)
+    assert (layer.w_router.dtype, layer.param_dtype) == (jnp.float32, jnp.bfloat16)
 
 
 def test_modelopt_settings_only_in_their_own_file(copy):
@@ -177,7 +211,9 @@ def test_dtype_leaves_the_routed_experts_alone(dtype, shared):
 
 
 def test_gives_the_same_state_as_the_constructor():
-    built = nnx.eval_shape(lambda: moe_jax.MoE(64, 96, 3, 2, weight_format=WITH_ZERO_POINTS))
+    built = nnx.eval_shape(
+        lambda: moe_jax.MoE(64, 96, 3, 2, weight_format=WITH_ZERO_POINTS, rngs=nnx.Rngs(0))
+    )
     loaded = load_layer(QUANTIZED / "gptq", 0, dtype=jnp.float32)
     described = [
         jax.tree.map(lambda array: (array.shape, array.dtype), nnx.to_pure_dict(nnx.state(module)))

@@ -23,8 +23,12 @@ def _read_dynamic(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray
     return pack(weight_format, _codes(matrix), np.full((1, 1), matrix.factor(*_SCALE)))
 
 
+def input_scale_of(matrix: Stored) -> np.float32:
+    return matrix.factor("input_scale", "activation_scale")
+
+
 def _read_static(matrix: Stored, weight_format: WeightFormat) -> QuantizedArray:
-    input_scale = jnp.asarray(matrix.factor("input_scale", "activation_scale"))
+    input_scale = jnp.asarray(input_scale_of(matrix))
     return dataclasses.replace(_read_dynamic(matrix, weight_format), input_scale=input_scale)
 
 
