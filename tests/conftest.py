@@ -3,6 +3,7 @@ import contextlib
 import hypothesis
 import pytest
 
+from moe_jax._warnings import warn_once
 from tests.support.targets import TARGETS, interpreted, triton_interpreted
 
 hypothesis.settings.register_profile(
@@ -18,6 +19,12 @@ _INTERPRETERS = {
     "interpreted": ("hopper", interpreted),
     "triton_interpreted": ("triton", triton_interpreted),
 }
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    """Or a check that nothing warns would pass whenever an earlier test had had the warning."""
+    warn_once.cache_clear()
 
 
 @pytest.fixture(params=TARGETS)

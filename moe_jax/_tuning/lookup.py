@@ -26,7 +26,7 @@ _chosen: Tables | None = None  # By `use_table`.
 def plan_for(job: Job, rows: int) -> Plan:
     """For `rows` (token, choice) pairs."""
     tables, tokens = _automatic() if _chosen is None else _chosen, math.ceil(rows / job.top_k)
-    counts = tokens, next((bucket for bucket in BUCKETS if bucket >= tokens), tokens)
+    counts = tokens, next((bucket for bucket in BUCKETS if bucket >= tokens), BUCKETS[-1])
     for (path, table), count in itertools.product(tables, counts):
         try:
             return table.find(job, count) or job.heuristic(rows)
@@ -34,7 +34,6 @@ def plan_for(job: Job, rows: int) -> Plan:
             continue
         except TableError as error:
             warn_once(f"moe_jax is ignoring part of {path}: {error}. Tune again to replace it.")
-            break
     return job.heuristic(rows)
 
 

@@ -3,10 +3,13 @@
 import dataclasses
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from moe_jax._tuning.plan import Job, Plan
 from moe_jax._tuning.tactics import TACTIC_TYPES
@@ -102,22 +105,40 @@ def entry_for(job: Job, tokens: int, plan: Plan | None, **notes: Any) -> Entry:
 
 def merge(path: Path, *entries: Entry) -> Table:
     """Adds to the file, which it creates if need be, and returns all that is in it."""
-    import fcntl  # Windows lacks it, but has no CUDA build of JAX to tune.
-
     path = path.resolve()  # Or renaming would replace a link, rather than its target.
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Each `open` has a lock of its own, so threads wait too. It is released if the process dies.
-    with open(f"{path}.lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        added = {_as_text(entry["key"]): entry for entry in entries}
-        table = Table({**_read_for_writing(path).entries, **added})
-        draft = Path(f"{path}.draft")
-        with draft.open("wb") as file:
-            file.write(table.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    # Both get overwritten, so their names must be ones that no user would give a file.
+    lock, draft = (path.with_name(f".{path.name}.moe_jax.{use}") for use in ("lock", "draft"))
+    added = {_as_text(entry["key"]): entry for entry in entries}
+    with FileLock(lock, mode=0o666):  # Whoever tunes first must not shut the others out.
+        draft.unlink(missing_ok=True)  # A killed tuner leaves one.
+        try:
+            with draft.open("xb") as file:
+                if path.exists():
+                    _copy_access_rights(path, draft)
+                table = Table({**_read_for_writing(path).entries, **added})
+                file.write(table.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
     return table
+
+
+def _copy_access_rights(path: Path, draft: Path) -> None:
+    if not (path.is_file() and os.access(path, os.W_OK)):  # Renaming would not ask.
+        raise TableError(f"Cannot add to {path}: it is not a writable file. Name another file.")
+    status = path.stat()
+    owner = status.st_uid if os.geteuid() == 0 else -1  # Only root may give a file away.
+    try:
+        os.chown(draft, owner, status.st_gid)
+    except OSError as error:
+        raise TableError(
+            f"Cannot add to {path} and keep its owner and group: {error.strerror}. "
+            "Name another file."
+        ) from error
+    shutil.copystat(path, draft)
 
 
 def _read_for_writing(path: Path) -> Table:

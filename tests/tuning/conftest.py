@@ -2,7 +2,6 @@ import pytest
 
 from moe_jax._tuning import lookup
 from moe_jax._tuning.table import merge
-from moe_jax._warnings import warn_once
 
 
 @pytest.fixture(autouse=True)
@@ -13,5 +12,4 @@ def path(tmp_path, monkeypatch):
     monkeypatch.setattr(lookup, "_chosen", None)
     monkeypatch.setattr(lookup, "SHIPPED", tmp_path / "shipped.json")
     merge(lookup.SHIPPED)
-    warn_once.cache_clear()
     return tmp_path / "moe_jax" / "tuning.json"

@@ -1,6 +1,9 @@
 import dataclasses
+import errno
 import json
+import os
 import signal
+import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -61,8 +64,20 @@ def test_the_exact_count_then_the_next_bucket_then_the_heuristic(path, caplog):
         path, entry(100, 1), entry(128, 2), entry(16, 3), entry(8192, 4), entry_for(JOB, 99, None)
     )
     assert [at(n) for n in (100, 101, 65, 16, 8000)] == [plan_with(i) for i in (1, 2, 2, 3, 4)]
-    assert all(map(is_heuristic, (15, 64, 99, 129, 8193)))
+    assert all(map(is_heuristic, (15, 64, 99, 129)))
     assert not caplog.records
+
+
+@pytest.mark.parametrize("is_shipped", [False, True])
+def test_counts_past_the_last_bucket_take_its_entry(path, is_shipped):
+    merge(lookup.SHIPPED if is_shipped else path, entry(8192, 4), entry(20_000, 1))
+    assert [at(n) for n in (8193, 10**6, 20_000)] == [plan_with(i) for i in (4, 4, 1)]
+
+
+def test_a_damaged_entry_does_not_hide_the_shipped_one(path):
+    merge(lookup.SHIPPED, entry(32, 1))
+    merge(path, entry(32) | {"tactics": {"up": {"cluster": 2}}})
+    assert at(32) == plan_with(1)
 
 
 def test_the_shipped_table_serves_where_the_users_has_no_entry(path, monkeypatch):
@@ -163,6 +178,74 @@ def test_a_newer_or_foreign_file_is_never_written(path, text):
     with pytest.raises(TableError, match="Name another file"):
         merge(path, entry(1))
     assert path.read_text() == text
+
+
+def access_rights(path):
+    status = path.stat()
+    return stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664], ids=oct)
+@pytest.mark.parametrize("text", [STORED, STORED[:-5]], ids=["sound", "corrupt"])
+def test_a_table_keeps_its_link_mode_owner_and_group(path, tmp_path, text, mode):
+    write(path, text)
+    path.chmod(mode)
+    os.chown(path, *((1234, 5678) if os.geteuid() == 0 else (-1, max(os.getgroups(), default=-1))))
+    before, link = access_rights(path), tmp_path / "link.json"
+    link.symlink_to(path)
+    merge(link, entry(1))
+    assert link.is_symlink() and Table.read(path).has(JOB, 1)
+    assert access_rights(path) == before
+
+
+def test_a_new_table_has_the_mode_of_any_new_file(path):
+    merge(path)
+    path.with_name("other").touch()
+    assert access_rights(path) == access_rights(path.with_name("other"))
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+@pytest.mark.parametrize("suffix", [".draft", ".lock"])
+def test_a_users_file_beside_the_table_is_kept(path, suffix, is_link):
+    neighbour = path.with_name(path.name + suffix)
+    write(path.with_name("notes") if is_link else neighbour, "mine")
+    if is_link:
+        neighbour.symlink_to("notes")
+    merge(path, entry(1))
+    assert (neighbour.read_text(), neighbour.is_symlink()) == ("mine", is_link)
+
+
+def test_a_full_disk_leaves_the_table_whole_and_no_draft(path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write(path, STORED)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="No space"):
+        merge(path, entry(1))
+    assert path.read_text() == STORED
+    assert not [file for file in path.parent.iterdir() if file.suffix == ".draft"]
+
+
+def test_a_read_only_table_is_refused(path, monkeypatch):
+    write(path, STORED)
+    path.chmod(0o444)
+    if os.geteuid() == 0:  # Root may write to anything.
+        monkeypatch.setattr(os, "access", lambda name, _: name != path)
+    with pytest.raises(TableError, match="not a writable file"):
+        merge(path, entry(1))
+    assert path.read_text() == STORED
+
+
+def test_a_table_whose_group_cannot_be_kept_is_refused(path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    write(path, STORED)
+    monkeypatch.setattr(os, "chown", refuse)
+    with pytest.raises(TableError, match="keep its owner and group"):
+        merge(path, entry(1))
+    assert path.read_text() == STORED
 
 
 @pytest.mark.slow
