@@ -1,7 +1,10 @@
 """Tests of ./run, against fake programs so that nothing is installed."""
 
+import contextlib
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
@@ -13,10 +16,14 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="./run needs bas
 
 ROOT = Path(__file__).parents[1]
 
-# Logs its arguments, and fails if they contain $FAIL_ON.
+# Logs its arguments, fails if they contain $FAIL_ON, and waits for input if they contain $PAUSE_ON.
 PYTHON = """
 echo "python $*" >>"$LOG"
-case "$*" in *"${FAIL_ON:-nothing}"*) exit 1 ;; esac
+case "$*" in
+  *"${FAIL_ON:-nothing}"*) exit 1 ;;
+  *"${PAUSE_ON:-nothing}"*) echo paused >&2; read -r line ;;
+  *fcntl*) exec "$REAL_PYTHON" "$@" ;;
+esac
 if [ "$1 $2" = "-m venv" ]; then mkdir -p "$4/bin" && cp "$0" "$4/bin/python"; fi
 """
 
@@ -42,16 +49,32 @@ class Machine:
         program.write_text(f"#!/bin/sh\n{script}\n")
         program.chmod(0o755)
 
+    @property
+    def log(self):
+        """The fakes' calls."""
+        return (self.home / "log").read_text()
+
     def run(self, *args, **variables):
-        """Runs ./run from another folder, and keeps the fakes' calls in `log`."""
-        log = self.home / "log"
-        log.write_text("")
-        env = {"PATH": self.home / "bin", "HOME": self.home, "LOG": log, **variables}
-        result = subprocess.run(
-            [self.checkout / "run", *args], cwd=self.home, env=env, capture_output=True, text=True
-        )
-        self.log = log.read_text()
-        return result
+        """Runs ./run from another folder, with an empty log."""
+        (self.home / "log").write_text("")
+        options = self._options(variables)
+        return subprocess.run([self.checkout / "run", *args], capture_output=True, **options)
+
+    @contextlib.contextmanager
+    def started(self, **variables):
+        command, pipe = [self.checkout / "run", "benchmark"], subprocess.PIPE
+        options = self._options(variables) | {"start_new_session": True}
+        with subprocess.Popen(command, stdin=pipe, stderr=pipe, **options) as process:
+            try:
+                yield process
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def _options(self, variables):
+        env = {"PATH": self.home / "bin", "HOME": self.home, "LOG": self.home / "log"}
+        env |= {"REAL_PYTHON": sys.executable, **variables}
+        return {"cwd": self.home, "env": env, "text": True}
 
 
 @pytest.fixture
@@ -128,6 +151,30 @@ def test_reuses_only_a_finished_install_of_the_same_lock(machine):
     assert not installs()
     (machine.checkout / "requirements/newest.txt").write_text("jax==99\n")
     assert installs()
+
+
+@pytest.mark.parametrize("first_is_killed", [False, True])
+def test_a_second_first_run_waits_and_builds_only_if_the_first_died(machine, first_is_killed):
+    with machine.started(PAUSE_ON="pip install") as first:
+        assert "paused\n" in iter(first.stderr.readline, "")
+        with machine.started() as second:
+            assert "waiting for another run" in second.stderr.readline()
+            assert machine.log.count("-m venv") == 1
+            if first_is_killed:
+                os.killpg(first.pid, signal.SIGKILL)
+            else:
+                first.communicate("\n")
+            assert second.wait() == 0
+    assert machine.log.count("-m venv") == 1 + first_is_killed
+    assert machine.log.count("-m benchmarks.layer") == 2 - first_is_killed
+
+
+def test_the_lock_is_not_held_while_the_command_runs(machine):
+    with machine.started(PAUSE_ON="benchmarks.layer", MOE_JAX_VENVS="new/folder") as first:
+        assert "paused\n" in iter(first.stderr.readline, "")
+        (machine.checkout / "new/folder/.venv-newest-cpu/stamp").unlink()
+        with machine.started(MOE_JAX_VENVS="new/folder") as second:
+            assert "building" in second.stderr.readline()
 
 
 @pytest.mark.parametrize("uv_works", [True, False])
