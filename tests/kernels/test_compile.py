@@ -60,6 +60,21 @@ def test_a_jax_in_which_only_some_threads_arrive_is_refused(monkeypatch):
         compile_matmul(1, tactic)
 
 
+def test_the_checks_on_a_programs_text_see_what_they_look_for():
+    def wasteful(x, count):
+        looped = jax.lax.fori_loop(0, count, lambda _, y: jnp.sin(y), x)
+        return x, jax.lax.cond(count > 1, jnp.cumsum, jnp.flip, looped)
+
+    hlo = compile_for_h100(wasteful, spec(4096), spec(dtype=jnp.int32)).hlo
+    assert [op for op in ("while", "conditional", "fusion", "copy") if f" {op}(" not in hlo] == []
+
+
+def abstract_layer(*sizes, dtype=jnp.bfloat16, **settings):
+    return nnx.eval_shape(
+        lambda: moe_jax.MoE(*sizes, param_dtype=dtype, rngs=nnx.Rngs(0), **settings)
+    )
+
+
 LAYERS = {
     "olmoe": (8192, jnp.bfloat16, (2048, 1024, 64, 8), {}),
     "gpt-oss": (1, jnp.float16, (2880, 2880, 32, 4), {"activation": moe_jax.ClampedSwiGLU()}),
@@ -80,7 +95,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", slow_except(LAYERS, "olmoe"))
 def test_the_layer_is_five_kernels_with_no_copy_of_its_weights(name):
     tokens, dtype, sizes, settings = LAYERS[name]
-    layer = nnx.eval_shape(lambda: moe_jax.MoE(*sizes, param_dtype=dtype, **settings))
+    layer = abstract_layer(*sizes, dtype=dtype, **settings)
     report = compile_for_h100(lambda layer, x: layer(x), layer, spec(tokens, sizes[0], dtype=dtype))
     assert_clean(report, "gating", *["sort"] * (tokens > 1), "up", "down", "combine")
     hidden, inner, experts, top_k = sizes
@@ -95,9 +110,7 @@ def test_identical_layers_share_their_compiled_kernels():
     def model(layers, x):
         return functools.reduce(lambda x, layer: x + layer(x), layers, x)
 
-    layer = nnx.eval_shape(
-        lambda: moe_jax.MoE(128, 64, 8, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    )
+    layer = abstract_layer(128, 64, 8, 2)
     report = compile_for_h100(model, [layer] * 4, spec(32, 128))
     assert report.hlo.count('custom_call_target="mosaic_gpu') == 4 * 5
     assert_clean(report, "gating", "sort", "up", "down", "combine")
@@ -113,13 +126,13 @@ def test_grouped_matmul(rows):
 
 
 def test_with_64_bit_types_switched_on():
-    layer = nnx.eval_shape(lambda: moe_jax.MoE(128, 128, 8, 2, param_dtype=jnp.bfloat16))
+    layer = abstract_layer(128, 128, 8, 2)
     with jax.enable_x64():
         report = compile_for_h100(lambda layer, x: layer(x), layer, spec(9, 128))
     assert_clean(report, "gating", "sort", "up", "down", "combine")
 
 
 def test_vmap():
-    layer = nnx.eval_shape(lambda: moe_jax.MoE(128, 128, 8, 2, param_dtype=jnp.bfloat16))
+    layer = abstract_layer(128, 128, 8, 2)
     report = compile_for_h100(lambda layer, x: jax.vmap(layer)(x), layer, spec(3, 9, 128))
     assert_clean(report, "gating", "sort", "up", "down", "combine")

@@ -9,8 +9,9 @@ import moe_jax
 from moe_jax._device import current_device
 from pallas_kernels import Operands, Tactic, table_from_sizes, tiled_matmul
 from tests.support.data import assert_close, normal, random_experts, random_routes
+from tests.support.races import interpreted_without_a_race
 from tests.support.tactics import FORMS, TACTICS
-from tests.support.targets import CARD, interpreted, on
+from tests.support.targets import CARD, on
 
 
 def check(tactic, matrices, sizes, depth, columns):
@@ -53,11 +54,10 @@ def test_every_tactic(backend, matrices, tactic):
 
 
 @pytest.mark.parametrize(("matrices", "tactic"), FORMS, ids=str)
-def test_every_form_wraps_its_ring_without_a_race(capfd, matrices, tactic):
+def test_every_form_wraps_its_ring_without_a_race(matrices, tactic):
     tactic = dataclasses.replace(tactic, stages=3, band_tiles=2)
-    with interpreted(detect_races=True):
+    with interpreted_without_a_race():
         check(tactic, matrices, [2 * tactic.tile_rows + 1, 0, 3], 128, tactic.tile_columns + 64)
-    assert "RACE" not in capfd.readouterr().out
 
 
 @on("interpreted", CARD)
@@ -69,30 +69,28 @@ def test_chunks_held_over_go_out_during_the_next_tile(backend):
 
 
 @pytest.mark.parametrize("split_k", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_a_split_reuses_its_buffers_without_a_race(capfd, split_k):
+def test_a_split_reuses_its_buffers_without_a_race(split_k):
     tactic = Tactic(16, 64, stages=3, consumers=1, swap=True, split_k=split_k)
-    with interpreted(detect_races=True):
+    with interpreted_without_a_race():
         check(tactic, 2, [17, 0, 3], 64 * split_k, 64)
-    assert "RACE" not in capfd.readouterr().out
 
 
 @pytest.mark.slow
-def test_the_activation_gradient_rewrites_its_stages_without_a_race(capfd):
-    def total(x):
-        return moe_jax.apply_experts(x, *random_routes(5, 1, 1), experts, backend="hopper").sum()
+def test_the_activation_gradient_rewrites_its_stages_without_a_race():
+    def total(x, backend):
+        return moe_jax.apply_experts(x, *random_routes(5, 1, 1), experts, backend=backend).sum()
 
-    experts = random_experts(1, 64, 256)
-    with interpreted(detect_races=True):
-        assert jax.grad(total)(normal(0, (5, 64))).any()
-    assert "RACE" not in capfd.readouterr().out
+    x, experts = normal(0, (5, 64)), random_experts(1, 64, 256)
+    with interpreted_without_a_race():
+        dx = jax.grad(total)(x, "hopper")
+    assert_close(dx, jax.grad(total)(x.astype(jnp.float32), "reference"), 1e-2)
 
 
-def test_routing_sorting_and_combining_have_no_race(capfd):
-    with interpreted(detect_races=True):
+def test_routing_sorting_and_combining_have_no_race():
+    with interpreted_without_a_race():
         moe_jax.route(normal(0, (6, 4)), 2, backend="hopper")[0].block_until_ready()
         operands = normal(0, (70, 64)), *random_routes(70, 4, 2), random_experts(4)
         moe_jax.apply_experts(*operands, backend="hopper").block_until_ready()
-    assert "RACE" not in capfd.readouterr().out
 
 
 def test_a_tactic_that_cannot_run_is_refused():

@@ -14,12 +14,12 @@ from moe_jax._quant.schemes import SCHEMES, Parts
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import every_format, name_of, with_input_scale
 from tests.support.marks import slow_except
+from tests.support.races import interpreted_without_a_race
 from tests.support.targets import (
     CARD,
     INTERPRETED_SLOW,
     TRITON,
     TRITON_CARD,
-    interpreted,
     kernels_of,
     on,
     on_kernels,
@@ -32,7 +32,8 @@ def check(backend, experts, tokens, dtype=jnp.bfloat16, activation="swiglu", wei
     y = moe_jax.apply_experts(x, *arguments, backend)
     expected = moe_jax.apply_experts(x.astype(jnp.float32), *arguments, "reference")
     assert y.dtype == dtype
-    assert_close(y, expected, 1e-2 if rounds_activations(experts.w_up) else 5e-3)
+    tolerance = 2e-3 if dtype == jnp.float16 else 5e-3
+    assert_close(y, expected, 1e-2 if rounds_activations(experts.w_up) else tolerance)
 
 
 @pytest.mark.slow
@@ -135,7 +136,6 @@ def test_activations_get_the_codes_that_xla_gives_them(backend, name, rule):
 
 @pytest.mark.parametrize("name", ["fp8_block", "mxfp4_fp8"])
 @pytest.mark.slow
-def test_there_is_no_race(capfd, name):
-    with interpreted(detect_races=True):
+def test_there_is_no_race(name):
+    with interpreted_without_a_race():
         check("hopper", quantize(random_experts(2, 192, 64), name), 3)
-    assert "RACE" not in capfd.readouterr().out
