@@ -164,6 +164,9 @@ def test_optax_trains_everything_but_the_selection_bias():
         optimizer.update(layer, gradients)
         return value
 
+    # Weight decay would move a parameter that has no gradient too.
+    gradients = nnx.grad(lambda layer: (layer(X) ** 2).sum())(layer)
+    assert all(jnp.abs(gradient).max() > 1e-3 for gradient in jax.tree.leaves(gradients))
     losses = [step(layer, optimizer) for _ in range(30)]
     after = nnx.to_pure_dict(nnx.state(layer))
     assert losses[-1] < losses[0] / 4

@@ -121,7 +121,7 @@ def test_weight_formats(weight_format, dispatch):
         results(parallel, *routes, experts) for parallel in (parallel_over(dispatch, **sizes), None)
     )
     for pair in zip((y, *gradients[:2]), (expected, *wanted[:2]), strict=True):
-        assert_close(*pair, 1e-3)
+        assert_close(*pair, 1e-5)
 
 
 def test_auto_follows_its_rule():

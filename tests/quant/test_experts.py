@@ -1,6 +1,7 @@
 """Quantised weights in `apply_experts` and `grouped_matmul`."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -78,21 +79,47 @@ def test_a_row_of_zeros_gives_zeros_and_nan_stays_in_its_row(backend, name):
     assert jnp.isnan(y).any(1).tolist() == [False, False, True, False]
 
 
+def written_out_layer(name, ids, experts, x, weights):
+    """SwiGLU experts with `name`'s rounding of activations, which gradients pass straight by."""
+    rounded = jax.custom_jvp(lambda rows: jnp.asarray(rounded_rows(name, np.asarray(rows))))
+    rounded.defjvps(lambda tangent, *_: tangent)
+
+    def linear(rows, w, b):
+        return jnp.einsum("pi,pio->po", rounded(rows), w[ids.ravel()]) + b[ids.ravel()]
+
+    rows = jnp.repeat(x, ids.shape[1], axis=0)
+    gate, up = (
+        linear(rows, experts.w_gate, experts.b_gate),
+        linear(rows, experts.w_up, experts.b_up),
+    )
+    outputs = linear(jax.nn.silu(gate) * up, experts.w_down, experts.b_down)
+    return jnp.einsum("tk,tkh->th", weights, outputs.reshape(*ids.shape, -1))
+
+
 @on("reference", "xla", *TRITON)
-@pytest.mark.parametrize(("name", "tolerance"), [("int4", 1e-4), ("fp8_block", 0.1)])
-def test_x_and_the_routing_weights_get_gradients(backend, name, tolerance):
+@pytest.mark.parametrize("name", slow_except(["int4", *ROUNDS_ACTIVATIONS], "int4", "fp8_block"))
+def test_x_and_the_routing_weights_get_gradients(backend, name):
     (ids, weights), small = random_routes(9, 4, 2), quantize(random_experts(4, bias=True), name)
+    x, dy = (normal(seed, (9, 64), jnp.float32) for seed in (0, 9))
 
-    def gradients(experts, backend):
-        def loss(x, weights):
-            return (moe_jax.apply_experts(x, ids, weights, experts, backend=backend) ** 2).sum()
+    def both_passes(layer):
+        y, pull_back = jax.vjp(layer, x, weights)
+        return y, pull_back(dy)
 
-        return jax.grad(loss, (0, 1))(normal(0, (9, 64), jnp.float32), weights)
+    def written_out(name):
+        return both_passes(functools.partial(written_out_layer, name, ids, dequantize(small)))
 
-    for pair in zip(
-        gradients(small, backend), gradients(dequantize(small), "reference"), strict=True
-    ):
-        assert_close(*pair, tolerance)
+    y, gradients = both_passes(
+        lambda x, w: moe_jax.apply_experts(x, ids, w, small, backend=backend)
+    )
+    expected_y, expected = written_out(name)
+    if backend == "triton":  # The kernels' backward pass rounds no activations.
+        _, expected = written_out(None)
+    # A card's fp8 tensor cores add with less precision, which can flip an activation's code.
+    may_flip = name in ROUNDS_ACTIVATIONS and backend == "triton" and y.device.platform == "gpu"
+    assert_close(y, expected_y, 1e-2 if may_flip else 1e-4)
+    for pair in zip(gradients, expected, strict=True):
+        assert_close(*pair, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "mxfp4"])

@@ -122,7 +122,10 @@ def test_zeros_and_a_huge_outlier(weight_format):
     assert jnp.isfinite(back).all()
     assert not back[0].any()
     assert not back[1, :128].any()
-    assert back[2, 5, 5] == pytest.approx(1e38, rel=0.25)
+    # A scale fits the largest weight exactly, unless it is a power of two or spans ±7.5 steps.
+    nearest = [2.0**126] if "mx" in weight_format.name else [1e38]
+    nearest = [7e38 / 7.5, 8e38 / 7.5] if weight_format.zero_point else nearest
+    assert float(back[2, 5, 5]) in [pytest.approx(each, rel=1e-6) for each in nearest]
 
 
 @every_format
@@ -141,7 +144,7 @@ def test_any_shape_comes_back_near_itself(weight_format, stack, depth):
     small = quantize(w, weight_format)
     assert small.shape == w.shape
     error = np.linalg.norm(dequantize(small) - w) / np.linalg.norm(w.astype(jnp.float32))
-    assert error < (0.2 if "4" in weight_format.name else 0.04)
+    assert error < {"int8": 0.01, "fp8": 0.04, "fp8_block": 0.04}.get(weight_format.name, 0.2)
 
 
 @pytest.mark.parametrize(

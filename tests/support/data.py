@@ -38,6 +38,7 @@ def assert_close(actual, expected, tolerance=None):
     tolerance = tolerance or TOLERANCES[actual.dtype.name]
     assert actual.shape == expected.shape
     expected = np.asarray(expected, np.float64)
+    assert np.isfinite(expected).all()  # An infinite norm would allow any error.
     error = np.asarray(actual, np.float64) - expected
     assert np.linalg.norm(error) <= tolerance * np.linalg.norm(expected)
     row_norms = np.linalg.norm(expected, axis=-1)

@@ -81,7 +81,7 @@ def test_forward_mode_is_refused_except_by_the_reference(backend):
 
     with pytest.raises(TypeError, match="forward-mode"):
         jvp(backend)
-    assert jvp("reference")[1].any()
+    assert 0 < jnp.abs(jvp("reference")[1]).max() < jnp.inf
 
 
 def test_the_selection_bias_moves_against_the_load():

@@ -40,7 +40,8 @@ def assert_all_close(actual, expected, tolerance):
 def check(backend, x, ids, weights, experts, **options):
     actual = gradients(x, ids, weights, experts, backend, **options)
     expected = gradients(*widened((x, ids, weights, experts)), "reference", **options)
-    assert_all_close(actual, expected, 1e-4 if x.dtype == jnp.float32 else 1e-2)
+    tolerances = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
+    assert_all_close(actual, expected, tolerances[x.dtype.name])
     return actual
 
 
