@@ -1,94 +1,214 @@
 """Result files, CSV or JSON. docs/benchmarks.md lists their columns."""
 
+import codecs
 import csv
 import io
+import itertools
 import json
 import math
+import os
+import re
+import shutil
+import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks.command import UsageError
-from benchmarks.result import Result, Value
+from benchmarks.result import Disposition, Result, Value
 
 VERSION = 1
 FIGURES = tuple(Result("", "not_run").figures(None))
-# The others say what the problem was.
 COLUMNS = (
     *("results_version", "command", "device", "versions", "implementation", "backend", "tactic"),
     *("disposition", "reason", *FIGURES, "kernels"),
 )
+_LAYER = (
+    *("label", "name", "tokens", "experts", "top_k", "hidden", "intermediate", "dtype"),
+    *("activation", "routing", "routing_checksum", "pass", "part", "router", "bias"),
+    *("final_scale", "ep", "tp", "rank", "dispatch", "seed", "cuda_graphs", "buffers"),
+)
+# For each command, the other columns, which say what the problem was.
+SETTINGS = {
+    "layer": _LAYER,
+    "tune": _LAYER,
+    "gemm": (
+        *("label", "m", "n", "k", "groups", "group_sizes", "dtype", "layout", "alpha", "beta"),
+        *("dist", "seed", "cuda_graphs", "buffers"),
+    ),
+    "dispatch": ("label", "tokens", "experts", "top_k", "hidden", "ep", "routing"),
+}
+_KEYWORDS = {"command": tuple(SETTINGS), "disposition": get_args(Disposition.__value__)}
+_FACTORS = "alpha", "beta"
+_COUNTS = (
+    *("results_version", "tokens", "experts", "top_k", "hidden", "intermediate", "ep", "tp"),
+    *("rank", "seed", "buffers", "m", "n", "k", "groups"),
+)
+_SWITCHES = "router", "bias", "final_scale", "cuda_graphs"
+_NUMERIC = *FIGURES, *_FACTORS, *_COUNTS, *_SWITCHES
+_TRUTHS = {"true": 1.0, "false": 0.0}
 
 type Record = dict[str, Any]
 
 
 class Writer:
-    """After each row, the file is whole."""
+    """Keeps the file whole after each row. An older one stays until a new row has a time."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path, self._is_json, self._rows = path, _is_json(path), 0
-        if path.exists() and not overwrite:
+        # The mark makes Excel read UTF-8.
+        self._head, self._tail = (b"[", b"\n]\n") if self._is_json else (codecs.BOM_UTF8, b"")
+        self._waiting = bytearray()
+        self.keeps_older = path.exists()
+        if self.keeps_older and not overwrite:
             raise UsageError(f"{path} exists. Name another file, or add --overwrite.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        # The mark makes Excel read UTF-8.
-        path.write_bytes(b"[\n]\n" if self._is_json else "\ufeff".encode())
+        with path.open("ab") as file:  # A file that cannot be written is refused now.
+            file.write(b"" if self.keeps_older else self._head + self._tail)
 
     def write(self, record: Mapping[str, Value]) -> None:
-        if self._is_json:
-            with self._path.open("r+b") as file:
-                file.seek(-len("\n]\n"), io.SEEK_END)
-                file.write(f"{',' * bool(self._rows)}\n{json.dumps(record)}\n]\n".encode())
-        else:
-            with self._path.open("a", encoding="utf-8", errors="replace", newline="") as text:
-                header = [] if self._rows else [list(record)]
-                csv.writer(text).writerows([*header, map(_as_cell, record.values())])
+        self._waiting += self._encode(record).encode(errors="replace")
         self._rows += 1
+        if self.keeps_older and record["microseconds"] is None:
+            return
+        try:
+            (self._replace if self.keeps_older else self._append)(self._waiting + self._tail)
+        except OSError as error:
+            raise OSError(
+                f"{self._path} could not take row {self._rows}, and is as it was: {error.strerror}."
+            ) from error
+        self._waiting, self.keeps_older = bytearray(), False
+
+    def _encode(self, record: Mapping[str, Value]) -> str:
+        if self._is_json:
+            return f"{',' * bool(self._rows)}\n{json.dumps(record)}"
+        header, text = [] if self._rows else [list(record)], io.StringIO()
+        csv.writer(text).writerows([*header, map(_as_cell, record.values())])
+        return text.getvalue()
+
+    def _replace(self, data: bytearray) -> None:
+        target = self._path.resolve()
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            (draft := Path(folder, target.name)).write_bytes(self._head + data)
+            shutil.copymode(target, draft)
+            draft.replace(target)
+
+    def _append(self, data: bytearray) -> None:
+        size = self._path.stat().st_size
+        try:
+            self._write_at(size - len(self._tail), data)
+        except OSError:  # Taking the row back needs no room on the disk.
+            os.truncate(self._path, size)
+            self._write_at(size - len(self._tail), self._tail)
+            raise
+
+    def _write_at(self, offset: int, data: bytes | bytearray) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(offset)
+            file.write(data)
 
 
 def _as_cell(value: Value) -> Value:
-    """A spreadsheet would take "=1+2" for a formula, "007" for a number and "3-4" for a date."""
-    return f"'{value}" if isinstance(value, str) and value and not value[0].isalpha() else value
+    """A spreadsheet would take "=1+2" for a formula, "007" for a number and "true" for TRUE."""
+    if not isinstance(value, str) or not value:
+        return value
+    return value if value[0].isalpha() and value.lower() not in _TRUTHS else f"'{value}"
 
 
 def read(path: Path) -> list[Record]:
-    """Figures come as floats or None, and all else as text."""
+    """Figures come as floats or None, and all else as text, spelled as `Writer` spells it."""
     is_json, data = _is_json(path), path.read_bytes()
-    try:
-        rows = json.loads(data) if is_json else _read_csv(data.decode("utf-8-sig"))
+    try:  # An incremental decoder leaves out a last character that was cut in two.
+        text = codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
+        rows, is_cut = _parse_json(text) if is_json else _parse_csv(text)
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not in UTF-8 or UTF-16. Save it as UTF-8.") from error
     except (ValueError, csv.Error, RecursionError) as error:
-        kind = "JSON" if is_json else "CSV in UTF-8"
-        raise UsageError(f"{path} is not {kind}: {error}") from error
-    if not isinstance(rows, list):
-        raise UsageError(f"{path} is not a result file: it holds no list of rows.")
-    return [_checked(row, f"Row {index + 1} of {path}") for index, row in enumerate(rows)]
+        raise UsageError(f"{path} is not a result file: {error}.") from error
+    if is_cut:
+        print(f"Warning: {path} ends inside row {len(rows) + 1}, left out.", file=sys.stderr)
+    for name in sorted(set[str]().union(*rows).difference(COLUMNS, *SETTINGS.values())):
+        print(f"Warning: {path}: ignoring the unknown column {name!r}.", file=sys.stderr)
+    mark = _decimal_mark(rows, path)
+    return [_checked(row, mark, f"Row {index} of {path}") for index, row in enumerate(rows, 1)]
 
 
-def _read_csv(text: str) -> list[Record]:
-    rows = csv.DictReader(io.StringIO(text, newline=""), restkey="", restval=None)
-    return [
-        {name: cell.removeprefix("'") for name, cell in row.items() if isinstance(cell, str)}
-        for row in rows
-        if any(row.values())
-    ]
+def _parse_json(text: str) -> tuple[list[dict[str, str]], bool]:
+    """The whole rows, and whether part of another follows them."""
+    # `Writer` gives each row a line.
+    if is_cut := text.startswith("[\n{") and not text.rstrip().endswith("]"):
+        text = text.rpartition("\n")[0].removesuffix(",") + "]"
+    rows = json.loads(text)
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise ValueError("it holds no list of rows")
+    return [{n: "" if v is None else str(v).strip() for n, v in r.items()} for r in rows], is_cut
 
 
-def _checked(row: Any, where: str) -> Record:
-    if missing := [name for name in COLUMNS if not isinstance(row, dict) or name not in row]:
+def _parse_csv(text: str) -> tuple[list[dict[str, str]], bool]:
+    """The whole rows, and whether part of another follows them."""
+    if not text.strip():
+        return [], False
+    lines = io.StringIO(text, newline="")
+    # A title may stand above the header.
+    table = list(itertools.dropwhile(lambda line: "disposition" not in line.lower(), lines))
+    if not table:
+        raise ValueError("no line names its columns")
+    delimiter = max(",;\t|", key=table[0].count)
+    parsed = csv.reader(table, delimiter=delimiter, skipinitialspace=True)
+    header = [name.strip().lower() for name in next(parsed)]
+    rows = [[cell.strip().removeprefix("'") for cell in row] for row in parsed]
+    rows = [row for row in rows if any(row)]
+    if is_cut := bool(rows) and len(rows[-1]) < len(header) and not text.endswith("\r\n"):
+        rows.pop()
+    return [{n: cell for n, cell in zip(header, row, strict=False) if n} for row in rows], is_cut
+
+
+def _decimal_mark(rows: list[dict[str, str]], path: Path) -> str:
+    """For cells such as 1,500, which have two readings: the one that suits most other cells."""
+    cells = [row[name] for row in rows for name in _NUMERIC if row.get(name)]
+    point, comma = (sum(_number(cell, mark) is not None for cell in cells) for mark in ".,")
+    if point == comma and (cell := next((c for c in cells if "," in c and _number(c, ".")), "")):
         raise UsageError(
-            f"{where} has no {missing[0]!r}. Is it a whole result file, with commas if it is CSV?"
+            f"In {path}, the comma of {cell} could mark decimals or thousands. "
+            "Save it with decimal points, and no marks between thousands."
         )
-    if str(row["results_version"]) != str(VERSION):
+    return "," if comma > point else "."
+
+
+def _number(cell: str, mark: str) -> float | None:
+    """
+    >>> _number("1.234,5", ","), _number("1,234.5", "."), _number("1,5", ".")
+    (1234.5, 1234.5, None)
+    """
+    gap = rf"[{'.,'.replace(mark, '')}\s'\u2019]"
+    whole = rf"\d*|[1-9]\d?\d?({gap}\d\d\d)+"
+    if re.fullmatch(rf"[+-]?(?=[{mark}]?\d)({whole})([{mark}]\d*)?([eE][+-]?\d+)?", cell):
+        number = float(re.sub(gap, "", cell).replace(mark, "."))
+        return number if math.isfinite(number) else None
+    return _TRUTHS.get(cell.lower())
+
+
+def _checked(row: dict[str, str], mark: str, where: str) -> Record:
+    if missing := [name for name in COLUMNS if name not in row]:
+        raise UsageError(f"{where} has no {missing[0]!r}. Is it a whole result file?")
+    record: Record = row | dict.fromkeys(FIGURES)
+    for name in filter(row.get, _NUMERIC):
+        readings = (_number(row[name], each) for each in (mark, ".", ","))
+        number = next((each for each in readings if each is not None), None)
+        is_count = name not in (*FIGURES, *_FACTORS)
+        if number is None or (number < 0 and name not in _FACTORS) or (is_count and number % 1):
+            kind = "count" if is_count else "figure"
+            raise UsageError(f"{where} has {row[name]!r} for {name}, not a {kind}.")
+        record[name] = number if name in FIGURES else str(int(number) if is_count else number)
+    if record["results_version"] != str(VERSION):
         raise UsageError(
             f"{where} has version {row['results_version']}, and this moe-jax reads {VERSION}."
         )
-    record: Record = {name: "" if cell is None else str(cell).strip() for name, cell in row.items()}
-    for name in FIGURES:
-        try:
-            record[name] = float(record[name]) if record[name] else None
-            if not 0 <= (record[name] or 0) < math.inf:
-                raise ValueError
-        except ValueError:
-            raise UsageError(f"{where} has {row[name]!r} for {name}, not a figure.") from None
+    for name, words in _KEYWORDS.items():
+        record[name] = row[name].lower()
+        if record[name] not in words:
+            raise UsageError(f"{where} has {row[name]!r} for {name}, not {' or '.join(words)}.")
     return record
 
 

@@ -67,8 +67,6 @@ class Output:
     def add(self, problem: Mapping[str, Value], result: Result) -> None:
         self._counts[result.disposition] += 1
         figures = result.figures(self._limits)
-        if self._writer is not None:
-            self._writer.write(self._record(problem, result, figures))
         cells = _cells(figures, problem.get("tokens"))
         status = f"{result.disposition}{': ' * bool(result.reason)}{result.reason}"
         line = self._line(
@@ -79,11 +77,15 @@ class Output:
             f"{status}  {result.tactic}".rstrip(),
         )
         say("\n".join(filter(None, [line, textwrap.indent(result.details, " " * 10)])))
+        if self._writer is not None:  # Last, so that a row which the disk refuses has been seen.
+            self._writer.write(self._record(problem, result, figures))
 
     def exit_status(self, may_be_empty: bool = False) -> int:
         """1 if anything was wrong or failed, or if nothing ran."""
         counts = self._counts
         say(f"\n{', '.join(f'{count} {name}' for name, count in counts.items()) or 'No rows'}.")
+        if self._writer is not None and self._writer.keeps_older:
+            say("No row was timed, so the file of --output is as it was.")
         has_run = may_be_empty or counts["passed"] or counts["not_verified"]
         return int(bool(counts["incorrect"] or counts["failed"] or not has_run))
 

@@ -1,6 +1,7 @@
 """Rows of result files that differ only in their size and implementation."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 from benchmarks import files
@@ -28,6 +29,7 @@ class Series:
     rows: dict[str, dict[int, Record]] = dataclasses.field(default_factory=dict)
     # Each implementation's first. Rows from any other have it added to their name.
     backends: dict[str, str] = dataclasses.field(default_factory=dict)
+    _figures: dict[tuple[str, str], dict[int, float]] = dataclasses.field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -39,10 +41,12 @@ class Series:
 
     def figures(self, implementation: str, name: str = "microseconds") -> dict[int, float]:
         """By size, of the rows that passed."""
-        rows = sorted(self.rows.get(implementation, {}).items())
-        return {size: row[name] for size, row in rows if _passed(row) and row[name]}
+        if (key := (implementation, name)) not in self._figures:  # Each cell of a table asks.
+            rows = sorted(self.rows.get(implementation, {}).items())
+            self._figures[key] = {n: row[name] for n, row in rows if _passed(row) and row[name]}
+        return self._figures[key]
 
-    @property
+    @functools.cached_property
     def ratios(self) -> dict[str, dict[int, float]]:
         """Each peer's time over moe-jax's."""
         ours = self.figures(OURS)
@@ -71,9 +75,9 @@ def group(records: Iterable[Record]) -> list[Series]:
         if not record.get(axis, "").isdecimal():
             raise UsageError(f"A {record['command']} row has {record.get(axis)!r} for {axis}.")
         settings = [
-            f"{name} {value}"
-            for name, value in record.items()
-            if name not in (*files.COLUMNS, axis) and value not in ("", _USUAL.get(name))
+            f"{name} {record[name]}"
+            for name in files.SETTINGS[record["command"]]
+            if name != axis and record.get(name, "") not in ("", _USUAL.get(name))
         ]
         place = f"{record['command']} on {record['device']}"
         fresh = Series(place, tuple(settings), axis)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from benchmarks import limits
+from benchmarks import files, limits
 from moe_jax._measure import trial
 
 H100 = limits.Limits(750e12, 3.35e12, dense_flops=800e12, is_measured=False)
@@ -33,6 +33,8 @@ def command(capsys, monkeypatch, tmp_path):
     def run(module, *arguments):
         path = next(paths)
         status = module.main([f"--output={path}", *arguments])
+        for row in json.loads(path.read_text()):  # Or a report would mix problems up.
+            assert row.keys() <= {*files.COLUMNS, *files.SETTINGS[row["command"]]}
         return Run(status, capsys.readouterr().out, json.loads(path.read_text()))
 
     return run
