@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from benchmarks.command import UsageError
 
 _DEFAULTS = {
-    "gaussian": {"mean": 0.0, "stddev": 1.0},
-    "uniform": {"min": -1.0, "max": 1.0},
-    "sequential": {"start": 0.0, "delta": 1.0},
+    "gaussian": {"mean": 0.0, "stddev": 4.0, "scale": 0},
+    "uniform": {"min": -4.0, "max": 4.0, "scale": 0},
+    "sequential": {"start": 0.0, "delta": 4.0, "scale": -1},
 }
 
 
@@ -21,18 +21,18 @@ class Distribution:
     kind: str
     first: float
     second: float
-    scale: int = -1  # If not negative, values are cut to this many bits after the point.
+    scale: int  # If not negative, values are rounded to this many bits after the point.
 
     @classmethod
     def parse(cls, text: str) -> "Distribution":
         """
         >>> Distribution.parse("uniform,min:0,max:3")
-        Distribution(kind='uniform', first=0.0, second=3.0, scale=-1)
+        Distribution(kind='uniform', first=0.0, second=3.0, scale=0)
         """
         kind, *items = text.lower().replace(" ", "").split(",")
         if kind not in _DEFAULTS:
             raise UsageError(f"--dist must start with one of {', '.join(_DEFAULTS)}, not {kind!r}.")
-        values = _DEFAULTS[kind] | {"scale": -1}
+        values = dict(_DEFAULTS[kind])
         for item in items:
             key, _, number = item.partition(":")
             try:
@@ -58,5 +58,5 @@ class Distribution:
             places = jnp.arange(math.prod(shape), dtype=jnp.float32).reshape(shape)
             values = self.first + self.second * places
         if self.scale >= 0:
-            values = jnp.trunc(values * 2.0**self.scale) / 2.0**self.scale
+            values = jax.lax.round(values * 2.0**self.scale) / 2.0**self.scale
         return values.astype(dtype)

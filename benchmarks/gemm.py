@@ -48,9 +48,8 @@ def _define_flags(values: Flags) -> None:
     text("layout", "kn", "Of B in memory: kn, or nk as the backward pass reads it.")
     text("alpha", "1", "Scales the product.")
     text("beta", "0", "Scales C.")
-    text(
-        "dist", "gaussian,mean:0,stddev:1", "Or uniform,min:A,max:B or sequential,start:A,delta:D."
-    )
+    others = "Or uniform,min:A,max:B or sequential,start:A,delta:D. A scale of S rounds to S bits."
+    text("dist", "gaussian,mean:0,stddev:1,scale:-1", others)
     text("tactic", "auto", "Indices, auto or all.")
     for name in _FIELDS:
         text(name, None, f"Sets this field of the tactic{', to 0 or 1' * (name in _SWITCHES)}.")

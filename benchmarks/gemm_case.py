@@ -98,9 +98,15 @@ class GemmCase:
         row = dataclasses.replace(row, disposition="not_verified", **timing._asdict())
         lines = []
         if self.references:
-            errors = {n: _error(d[rows], values) for n, (rows, values) in self._expected.items()}
+            errors = {
+                name: _error(d[rows], values, 0 if c is None else problem.beta * _wide(c[rows]))
+                for name, (rows, values) in self._expected.items()
+            }
             error, tolerance = float(np.max(list(errors.values()))), trial.tolerance(a.dtype, b)
             row = dataclasses.replace(row, disposition=verdict(error, tolerance), error=error)
+            if error == 0 and not d.any():
+                reason = "the result is all zeros, which checks nothing: see --dist and its scale"
+                row = dataclasses.replace(row, disposition="not_verified", reason=reason)
             for key, (rows, values) in self._expected.items():
                 if verdict(errors[key], tolerance) == "incorrect":
                     lines += [f"result: {statistics(d[rows])}", f"{key}: {statistics(values)}"]
@@ -125,12 +131,17 @@ class GemmCase:
         return file.name
 
 
-def _error(actual: Any, expected: Any) -> float:
-    """In float64, since a `--dist` can make values whose squares overflow float32."""
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+def _wide(array: Any) -> np.ndarray:
+    """A `--dist` can make values whose squares overflow float32."""
+    return np.asarray(array, np.float64)
+
+
+def _error(actual: Any, expected: Any, addend: Any) -> float:
+    """The product is rounded before `addend` joins it, so its size counts where the two cancel."""
+    actual, expected = _wide(actual), _wide(expected)
     with np.errstate(invalid="ignore", over="ignore"):
-        size = max(float(np.linalg.norm(expected)), np.finfo(np.float64).tiny)
-        return float(np.linalg.norm(actual - expected) / size)
+        sizes = np.linalg.norm(expected), np.linalg.norm(expected - addend)
+        return float(np.linalg.norm(actual - expected) / max(*sizes, np.finfo(np.float64).tiny))
 
 
 def statistics(array: Any) -> str:

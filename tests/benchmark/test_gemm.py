@@ -49,6 +49,20 @@ def test_a_mismatch_prints_statistics_and_saves_the_arrays(run, monkeypatch, tmp
     assert len(list(tmp_path.glob("*.npz"))) == 1
 
 
+def test_zeros_verify_nothing(run):
+    result = run("--dist=uniform,min:-0.4,max:0.4,scale:0")
+    assert [row["disposition"] for row in result.rows] == ["not_verified"] * 2
+    assert "all zeros" in result.row()["reason"]
+
+
+@pytest.mark.parametrize(("factor", "disposition"), [(1, "passed"), (1.01, "incorrect")])
+def test_a_c_that_nearly_cancels_the_product(run, monkeypatch, factor, disposition):
+    honest = moe_jax.grouped_matmul
+    monkeypatch.setattr(moe_jax, "grouped_matmul", lambda *a, **k: honest(*a, **k) * factor)
+    result = run("--dist=uniform,min:0.9,max:1.1,scale:-1", "--beta=-128", "--nobaseline")
+    assert result.row()["disposition"] == disposition
+
+
 def test_dispositions(run):
     result = run(
         "--verify=", "--nobaseline", "--groups=1,99999", "--dtype=bf16,int8", "--layout=nk"
@@ -84,7 +98,11 @@ def test_distributions():
         return np.asarray(Distribution.parse(text).draw(0, (50, 40), jnp.dtype("float32")))
 
     assert draw("sequential,start:1,delta:2")[1, :2].tolist() == [81, 83]
-    assert set(draw("uniform,min:0,max:3,scale:0").ravel()) == {0, 1, 2}
+    assert set(draw("uniform,min:0,max:3,scale:0").ravel()) == {0, 1, 2, 3}
+    assert set(draw("uniform").ravel()) == set(range(-4, 5))
+    assert set(draw("uniform,min:-0.4,max:0.4,scale:1").ravel()) == {-0.5, 0, 0.5}
+    assert draw("sequential,start:-1.5,delta:1,scale:0")[0, :5].tolist() == [-2, -1, 1, 2, 3]
+    assert draw("gaussian").std() == pytest.approx(4, abs=0.2)
     values = draw("Gaussian, mean:5, stddev:2")
     assert (values.mean(), values.std()) == pytest.approx((5, 2), abs=0.15)
 
@@ -94,7 +112,7 @@ def test_distributions():
     [
         ("--dist=cauchy", "must start with"),
         ("--dist=uniform,mean:1", "takes min:NUMBER"),
-        ("--dist=uniform,min:2", "min ≤ max"),
+        ("--dist=uniform,min:5", "min ≤ max"),
         ("--alpha=nan", "finite numbers"),
         ("--m=1:9999 --n=1:9999", "limit is 10,000"),
         ("--groups=99999", "--groups must be between"),
