@@ -29,8 +29,10 @@ class Fused(NamedTuple):
     b_down: Any
 
 
-def default_names() -> list[str]:
-    return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
+def default_names(is_training: bool) -> list[str]:
+    """On an H100, tokamax 0.0.17's weight gradients are wrong."""
+    has_tokamax = not is_training and importlib.util.find_spec("tokamax")
+    return ["ragged_dot", "tokamax"] if has_tokamax else ["ragged_dot"]
 
 
 def fuse(experts: moe_jax.Experts) -> Fused:

@@ -63,7 +63,7 @@ def _define_run_flags(values: Flags) -> None:
     flags.DEFINE_string("input_file", None, "A TensorRT-LLM workload file, in JSON.", **own)
     text = "TensorRT-LLM's older numbers have Swiglu at 3, and its newer ones at 5."
     flags.DEFINE_enum("act_fn_numbering", "old", workload_file.NUMBERINGS, text, **own)
-    runner.define_flags(values, default_baselines="ragged_dot, tokamax")
+    runner.define_flags(values, default_baselines="ragged_dot, and tokamax unless training")
 
 
 def _routings(options: Flags) -> list[Routing]:
@@ -123,7 +123,7 @@ def _entries_from_file(options: Flags) -> list[Entry]:
 def main(argv: Sequence[str]) -> int:
     shared = method.define_flags, output.define_flags, devices.define_flags
     options, _ = command.parse(argv, __doc__, _define_entry_flags, _define_run_flags, *shared)
-    sweeper = runner.Runner.of(options, baselines.default_names())
+    sweeper = runner.Runner.of(options, baselines.default_names(options.train))
     entries = (_entries_from_flags if options.input_file is None else _entries_from_file)(options)
     sweeper.check(entries)
     table = runner.start_table(options, entries)

@@ -134,6 +134,13 @@ def test_a_baseline_that_would_not_fit_or_is_not_installed_is_not_run(run, monke
     assert "GB of memory" in result.row("ragged_dot")["reason"]
 
 
+def test_tokamax_is_no_default_baseline_in_training(command, monkeypatch, tmp_path):
+    (tmp_path / "tokamax.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert command(layer, *TINY, "--dry_run").column("pass", "tokamax") == ["forward"]
+    assert command(layer, *TINY, "--dry_run", "--train").column("pass", "tokamax") == []
+
+
 def test_training_takes_fewer_calls_when_all_their_gradients_would_not_fit(run, monkeypatch):
     expert_bytes = 4 * 3 * 64 * 64 * 4
     for module in limits, rotation:
