@@ -9,7 +9,7 @@ import moe_jax
 from benchmarks import devices
 from benchmarks.result import Value
 from benchmarks.tactics import AUTO, Pick
-from benchmarks.workload import Workload
+from benchmarks.workload import FORMATS, Workload
 from moe_jax import _checks
 from moe_jax._parallel.layout import Layout
 
@@ -28,6 +28,7 @@ class Entry:
     tp: int = 1
     rank: int | None = None  # If set, one device does only this rank's work.
     dispatch: str = "auto"
+    note: str = ""  # How moe-jax's rows differ from what the user's file asked for.
 
     @property
     def is_on_mesh(self) -> bool:
@@ -68,9 +69,9 @@ class Entry:
 
     def check_split(self) -> None:
         workload, mesh = self.workload, AbstractMesh((self.tp, self.ep), ("tensor", "expert"))
-        weight_format = workload.weight_format and moe_jax.WeightFormat(workload.weight_format)
+        weight_format = FORMATS.get(workload.weight_format or "")
         sizes = {"E": workload.experts, "I": workload.intermediate}
-        Layout.of(moe_jax.Parallel(mesh, "expert", "tensor")).check(sizes, weight_format or None)
+        Layout.of(moe_jax.Parallel(mesh, "expert", "tensor")).check(sizes, weight_format)
 
     def problem(self, tokens: int) -> dict[str, Value]:
         """As result files hold it."""

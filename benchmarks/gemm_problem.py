@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-import moe_jax
 from benchmarks.distributions import Distribution
 from benchmarks.limits import require_memory
-from benchmarks.workload import resolve_dtype
+from benchmarks.workload import in_format, resolve_dtype
 from moe_jax import _checks
 from moe_jax._measure.rotation import bytes_in
 from moe_jax._measure.trial import RUN_ONCE
@@ -131,6 +130,6 @@ class GemmProblem:
         b = draw(first, (self.groups, self.k, self.n), dtype)
         return Operands(
             draw(first + 1, (self.rows, self.k), dtype),
-            b if weight_format is None else moe_jax.quantize(b, weight_format),
+            in_format(b, weight_format),
             draw(first + 2, (self.rows, self.n), dtype) if self.beta else None,
         )

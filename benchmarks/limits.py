@@ -42,7 +42,7 @@ class Limits:
 
 def find_limits(dtype: jnp.dtype, weight_format: str | None, devices: int = 1) -> Limits:
     """For several GPUs, with no time lost between them. Virtual CPUs share one."""
-    limits = _of_one_device(dtype, weight_format in ("fp8", "fp8_block"))
+    limits = _of_one_device(dtype, weight_format in ("fp8", "fp8_static", "fp8_block"))
     count = devices if jax.default_backend() == "gpu" else 1
     return dataclasses.replace(
         limits, flops=limits.flops * count, bytes_per_s=limits.bytes_per_s * count

@@ -81,6 +81,8 @@ class Runner:
             table.advance()
             invalid = [Result("moe_jax", "invalid_problem", fault)]
             for result in invalid if fault else self._results(entry, tokens, make_experts):
+                if result.implementation == "moe_jax" and not result.reason:
+                    result = dataclasses.replace(result, reason=entry.note)
                 table.add(entry.problem(tokens) | self.method.settings, result)
 
     def _results(

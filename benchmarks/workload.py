@@ -21,12 +21,16 @@ type Route = tuple[jax.Array, jax.Array | None]
 
 ACTIVATIONS: dict[str, ActivationLike] = {name: name for name in _activations.ACTIVATIONS}
 ACTIVATIONS["clamped_swiglu"] = moe_jax.ClampedSwiGLU()
+FORMATS = {name: moe_jax.WeightFormat(name) for name in SCHEMES} | {
+    "int4_per_output": moe_jax.WeightFormat("int4", group_size=None),
+    "fp8_static": moe_jax.WeightFormat("fp8", input_scale=True),
+}
 # Each name that is taken, TensorRT-LLM's included, and the dtype or weight format that it means.
 DTYPES = {
     **dict.fromkeys(["bf16", "bfloat16"], "bfloat16"),
     **dict.fromkeys(["fp16", "float16", "half"], "float16"),
     **dict.fromkeys(["fp32", "float32", "float"], "float32"),
-    **{name: name for name in SCHEMES},
+    **{name: name for name in FORMATS},
     "fp4": "nvfp4",
     "wfp4afp8": "mxfp4_fp8",
 }
@@ -35,7 +39,16 @@ DTYPES = {
 def resolve_dtype(name: str) -> tuple[jnp.dtype, str | None]:
     """The tokens' dtype, and the weight format if there is one."""
     name = DTYPES[name]
-    return (jnp.dtype("bfloat16"), name) if name in SCHEMES else (jnp.dtype(name), None)
+    return (jnp.dtype("bfloat16"), name) if name in FORMATS else (jnp.dtype(name), None)
+
+
+def in_format(w: jax.Array, name: str | None) -> Any:
+    """Static input scales are 1, as a new layer's are."""
+    if name is None:
+        return w
+    codes = moe_jax.quantize(w, dataclasses.replace(FORMATS[name], input_scale=False))
+    scale = jnp.ones(len(w), jnp.float32) if FORMATS[name].input_scale else None
+    return dataclasses.replace(codes, input_scale=scale, format=FORMATS[name])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,14 +133,14 @@ class Workload:
                 activation=self.activation,
                 use_bias=self.has_bias,
                 param_dtype=self.dtype,
-                weight_format=self.weight_format,
+                weight_format=FORMATS.get(self.weight_format or ""),
                 parallel=self.parallel,
                 rngs=nnx.Rngs(self.seed),
             ).experts
 
         def matrix(seed: int, inputs: int, outputs: int) -> Any:
             w = self._normal(seed, (self.experts, inputs, outputs), inputs**-0.5)
-            return w if self.weight_format is None else moe_jax.quantize(w, self.weight_format)
+            return in_format(w, self.weight_format)
 
         def bias(seed: int, outputs: int) -> jax.Array | None:
             return self._normal(seed, (self.experts, outputs), 0.5) if self.has_bias else None

@@ -24,6 +24,18 @@ NUMBERINGS = {
     "new": dict(enumerate(["identity", *_COMMON], start=1)),
 }
 _ALL_DTYPES = "float", "half", "bf16", "fp8", "int8", "int4", "fp4", "wfp4afp8"
+# TensorRT-LLM's int4 and fp8 are not those of `--dtype`.
+_DTYPES = DTYPES | {"int4": "int4_per_output", "fp8": "fp8_static"}
+_DTYPES |= {"int4_grouped": "int4", "fp8_per_row": "fp8"}
+# What TensorRT-LLM times and moe-jax cannot.
+_DIFFERENCES = {
+    "int8": "has float16 tokens",
+    "int4_per_output": "has float16 tokens",
+    "fp8_static": "starts from fp8 tokens",
+    "nvfp4": "has fp4 activations",
+    "mxfp4_fp8": "has static activation scales",
+}
+_RENAMED = {"routing_values": "selected_experts", "routing_distribution": "expert_distribution"}
 _SIZES = "num_experts", "k", "hidden_size", "inter_size"
 _KEYS = (
     *(*_SIZES, "num_tokens", "act_fn", "tp_size", "ep_size", "world_rank", "bias"),
@@ -44,7 +56,7 @@ def read(path: Path, numbering: str = "old", **settings: Any) -> list[Entry]:
         raise UsageError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(items, list) or not items:
         raise UsageError(f"{path} must hold an array of one or more objects.")
-    routings, entries = {name: Routing(name) for name in BUILT_IN}, list[Entry]()
+    routings, entries = {name: Routing(name) for name in ("uniform", "balanced")}, list[Entry]()
     for index, item in enumerate(items):
         fields = _Fields.of(item, f"{path}, entry {index}")
         entries += _entries(fields, index, routings, numbering, settings)
@@ -63,7 +75,9 @@ class _Fields:
             raise UsageError(f"{where} must be an object.")
         values: dict[str, Any] = {}
         for given, value in pairs:
-            if (key := _plain(given)) not in _KEYS:
+            if (key := _plain(given)) in _RENAMED:
+                raise UsageError(f"{where}, key {key!r}: it is obsolete. Use {_RENAMED[key]!r}.")
+            if key not in _KEYS:
                 hint = "".join(f" Is it {n!r}?" for n in difflib.get_close_matches(key, _KEYS, 1))
                 print(
                     f"Warning: {where}: ignoring the unknown key {given!r}.{hint}", file=sys.stderr
@@ -105,23 +119,29 @@ def _entries(
     with fields.at("act_fn") as value:
         activation = _activation(value, numbering)
     with fields.at("dtypes", list(_ALL_DTYPES)) as value:
-        dtypes = {DTYPES[_name(item, DTYPES)]: None for item in _as_list(value)}
+        dtypes = {_DTYPES[_name(item, _DTYPES)]: None for item in _as_list(value)}
     picks = {}
     for name, key in ("up", "tactic_id1"), ("down", "tactic_id2"):
         with fields.at(key if key in fields.values else "tactic_id", "auto") as value:
             picks[name] = tuple(dict.fromkeys(map(_pick, _as_list(value))))
+    routing = _routing(fields, index, routings, experts, top_k)
+    part = PARTS[fields.integer("gemm_to_profile", most=3, default=3) - 1]
+    if part != "layer":
+        routing, picks = Routing("uniform"), {part: picks[part]}
+    search = "times every tactic for auto" * any("auto" in each for each in picks.values())
     settings = settings | {
         "activation_name": activation,
-        "routing": _routing(fields, index, routings, experts, top_k),
+        "routing": routing,
         "has_bias": fields.flag("bias", False),
         "has_final_scale": fields.flag("do_final_scale", True),
     }
-    part = PARTS[fields.integer("gemm_to_profile", most=3, default=3) - 1]
     rank = fields.integer("world_rank", least=0, most=ep * tp - 1, default=0)
 
     def entry_in(dtype: str) -> Entry:
         workload = Workload.of(*sizes, dtype=dtype, **settings)
-        return Entry(workload, (tokens,), f"entry {index}", part, False, picks, ep, tp, rank)
+        entry = Entry(workload, (tokens,), f"entry {index}", part, False, picks, ep, tp, rank)
+        note = " and ".join(filter(None, [_DIFFERENCES.get(dtype), search]))
+        return dataclasses.replace(entry, note=note and f"unlike TensorRT-LLM, which {note}")
 
     # A split that only cuts a format's blocks is that row's fault, and not the file's.
     with fields.at("ep_size" if experts % ep else "tp_size", 1):
@@ -137,7 +157,7 @@ def _routing(
     with fields.at("routing_name", f"config_{index}") as name:
         if not isinstance(name, str):
             raise ValueError(f"it must be text, not {name!r}")
-        if _plain(name) in known:
+        if name in known:
             raise ValueError(f"{name!r} already names a routing")
     with fields.at(
         "selected_experts" if is_explicit else "expert_distribution", "balanced"
@@ -145,13 +165,15 @@ def _routing(
         if not is_explicit and "selected_experts" in fields.values:
             raise ValueError("it cannot go with 'selected_experts'")
         if isinstance(given, str):
-            routing = known[_name(given, known)]
+            in_any_case = {each: Routing(each) for each in BUILT_IN}
+            in_any_case |= {_plain(each): found for each, found in known.items()}
+            routing = known.get(given) or in_any_case[_name(given, in_any_case)]
         elif is_explicit:
             routing = Routing(name, ids=tuple(_integer(i, 0, experts - 1) for i in _as_list(given)))
         else:
             routing = Routing(name, weights=tuple(map(_weight, _as_list(given))))
         routing.check(experts, top_k)
-    known[_plain(name)] = routing
+    known[name] = routing
     return routing
 
 

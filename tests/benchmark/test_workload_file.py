@@ -27,14 +27,14 @@ def read(tmp_path):
 
 def test_the_example():
     entries = workload_file.read(EXAMPLE)
-    dtypes = "bfloat16 fp8 int4 float16 bfloat16 nvfp4 mxfp4_fp8 float32 int8"
+    dtypes = "bfloat16 fp8_static int4_per_output float16 bfloat16 nvfp4 mxfp4_fp8 float32 int8"
     assert [entry.problem(1)["dtype"] for entry in entries] == dtypes.split()
     split, named, reusing, explicit = (entries[index] for index in (3, 4, 5, 7))
     assert (split.share.experts, split.share.intermediate, split.share.rank) == (4, 3584, 1)
     assert (split.part, split.chosen, split.workload.routing.name) == (
         "up",
         {"up": ("all",)},
-        "balanced",
+        "uniform",
     )
     assert reusing.workload.routing == named.workload.routing
     assert (reusing.chosen, reusing.workload.has_bias) == ({"up": (0, 1)}, True)
@@ -81,6 +81,46 @@ def test_activations(read, value, numbering, name):
     assert read(SMALL | {"act_fn": value}, numbering=numbering)[0].workload.activation_name == name
 
 
+@pytest.mark.parametrize(("gemm", "chosen"), [(1, {"up": (0, 1)}), (2, {"down": ("all",)})])
+def test_one_matmul_has_uniform_routing_and_only_its_own_tactics(read, gemm, chosen):
+    keys = {"dtypes": "bf16", "tactic_id1": [0, 1], "tactic_id2": "all", "routing_name": "mine"}
+    alone, whole = read(
+        SMALL | keys | {"gemm_to_profile": gemm, "selected_experts": [0, 1]},
+        SMALL | {"dtypes": "bf16", "selected_experts": "mine"},
+    )
+    assert (alone.workload.routing.name, alone.chosen) == ("uniform", chosen)
+    assert whole.workload.routing.ids == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["skewed", "Uniform"])
+def test_a_routing_may_have_any_name_that_tensorrt_llm_leaves_free(read, name):
+    small = SMALL | {"dtypes": "bf16"}
+    _, reusing, built_in = read(
+        small | {"routing_name": name, "expert_distribution": [1, 1, 0, 0]},
+        small | {"expert_distribution": name},
+        small | {"expert_distribution": "uniform"},
+    )
+    assert set(reusing.workload.make_routes(50)[0][0].ravel().tolist()) == {0, 1}
+    assert not built_in.workload.routing.weights
+
+
+def test_int4_and_fp8_are_tensorrt_llms(read):
+    entries = read(SMALL | {"hidden_size": 256, "dtypes": ["int4", "fp8"]})
+    int4, fp8 = (entry.workload.abstract_experts.w_up for entry in entries)
+    assert int4.scales.shape == (4, 1, 64)
+    assert fp8.input_scale.shape == (4,)
+
+
+def test_a_row_says_how_it_differs_from_tensorrt_llms(command, tmp_path):
+    (tmp_path / "file.json").write_text(json.dumps([SMALL | {"dtypes": ["int4", "fp8"]}]))
+    result = command(layer, f"--input_file={tmp_path}/file.json", "--baselines=")
+    assert result.column("disposition") == ["passed"] * 2
+    assert result.column("reason") == [
+        f"unlike TensorRT-LLM, which {words} and times every tactic for auto"
+        for words in ("has float16 tokens", "starts from fp8 tokens")
+    ]
+
+
 def test_an_unknown_key_gets_a_warning(read, capsys):
     read(SMALL | {"ep_sise": 2})
     assert (
@@ -110,7 +150,9 @@ def test_an_unknown_key_gets_a_warning(read, capsys):
         ("selected_experts", "later", "not one of"),
         ("expert_distribution", [1, 2], "2 weights for 4 experts"),
         ("expert_distribution", [1, 1, 1, -1], "not negative"),
-        ("routing_name", "Uniform", "already names"),
+        ("routing_name", "uniform", "already names"),
+        ("routing_values", [0, 1], "Use 'selected_experts'"),
+        ("routing_distribution", "uniform", "Use 'expert_distribution'"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -120,7 +162,7 @@ def test_a_bad_entry_is_named_by_index_and_key(read, key, value, message):
 
 
 def test_a_format_that_cannot_be_split_costs_only_its_row(command, tmp_path):
-    item = SMALL | {"inter_size": 768, "tp_size": 4, "dtypes": ["int4", "bf16"]}
+    item = SMALL | {"inter_size": 768, "tp_size": 4, "dtypes": ["int4_grouped", "bf16"]}
     (tmp_path / "file.json").write_text(json.dumps([item]))
     result = command(layer, f"--input_file={tmp_path}/file.json", "--dry_run")
     assert result.column("disposition") == ["invalid_problem", "not_run"]
