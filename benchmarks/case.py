@@ -20,6 +20,7 @@ from benchmarks.workload import Route, Workload
 from moe_jax._activations import resolve_activation
 from moe_jax._apply import Pipeline
 from moe_jax._backends import TILED_BACKENDS
+from moe_jax._backends.staging import Target
 from moe_jax._logits import logits_of
 from moe_jax._measure import trial
 from moe_jax._measure.rotation import Reads, bytes_in, calls_that_fit
@@ -139,7 +140,8 @@ class Case:
 
     def _pipeline(self, backend: str) -> trial.Layer:
         """What a rank runs between the collectives."""
-        pipeline = Pipeline(resolve_activation(self._workload.activation), False, backend)
+        activation = resolve_activation(self._workload.activation)
+        pipeline = Pipeline(activation, False, Target.of(backend))
         return lambda *arrays: pipeline(Routed(*arrays[:3]), arrays[3], 1 / self._workload.ranks)
 
     def _step(self, layer: trial.Layer) -> Callable[..., Any]:

@@ -57,12 +57,6 @@ DEFAULT_RULE = RoutingRule()
 def check_rule(rule: RoutingRule, num_experts: int, top_k: int) -> None:
     """Raises unless `rule` can choose `top_k` of `num_experts`."""
     _checks.count("top_k", top_k, most=num_experts)
-    if top_k == 1 and isinstance(rule.normalize, _Unstated):
-        raise ValueError(
-            "With top_k=1, state the routing rule's normalize. RoutingRule(normalize=False) weighs "
-            "the expert by its score. RoutingRule(normalize=True) weighs it by a constant, so the "
-            "router gets no gradient from the output."
-        )
     group_size, remainder = divmod(num_experts, rule.num_groups)
     if remainder:
         raise ValueError(
@@ -73,4 +67,10 @@ def check_rule(rule: RoutingRule, num_experts: int, top_k: int) -> None:
         raise ValueError(
             f"top_k is {top_k}, but top_groups={rule.top_groups} groups of {group_size} hold only "
             f"{rule.top_groups * group_size} experts. Lower top_k or raise top_groups."
+        )
+    if top_k == 1 and isinstance(rule.normalize, _Unstated):
+        raise ValueError(
+            "With top_k=1, state the routing rule's normalize. RoutingRule(normalize=False) weighs "
+            "the expert by its score. RoutingRule(normalize=True) weighs it by a constant, so the "
+            "router gets no gradient from the output."
         )

@@ -24,7 +24,7 @@ from moe_jax._layer import MoE
 from moe_jax._parallel.config import Parallel
 from moe_jax._parameters import NAMES
 from moe_jax._promotion import with_standard_promotion
-from moe_jax._quant.array import format_of
+from moe_jax._quant.array import check_range, format_of
 from moe_jax._quant.variables import QuantizedWeight
 from moe_jax._settings import Settings
 
@@ -134,6 +134,7 @@ def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
         if is_quantized and name in MATRICES:
             peers = pieces if name == "w_down" else [*places["w_gate"], *places["w_up"]]
             matrices = reader.read_quantized(pieces, peers, place)
+            check_range(f"the checkpoint's {name}", matrices)
             module.weight_format = matrices.format
             setattr(module, name, QuantizedWeight(matrices, variables[name].get_metadata()))
         else:

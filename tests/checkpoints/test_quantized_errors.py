@@ -104,3 +104,12 @@ def test_a_scale_that_would_go_unused(copy):
         tensors[f"{EXPERTS}1.up_proj.pre_quant_scale"] = np.ones(64, np.float32)
     with pytest.raises(ValueError, match=r"does not account for: .*pre_quant_scale"):
         load_layer(folder, 0)
+
+
+def test_weights_that_the_kernels_cannot_decode(copy):
+    folder = copy(QUANTIZED / "mxfp4")
+    with edit_tensors(folder) as tensors:
+        name = EXPERTS + "down_proj_scales"
+        tensors[name] = np.full_like(tensors[name], 127 + 36)
+    with pytest.raises(ValueError, match=r"scales of the checkpoint's w_down reach 4\.1e\+11"):
+        load_layer(folder, 0)

@@ -23,7 +23,7 @@ def apply(x=(3, 8), ids=(3, 2), weights=(3, 2), x_dtype=float, id_dtype=int, w=N
 
 
 def call(x=(3, 8), changes=(), **options):
-    layer = MoE(8, 6, 4, 2, shared_intermediate_size=5)
+    layer = MoE(8, 6, 4, 2, shared_intermediate_size=5, rngs=nnx.Rngs(0))
     for name, value in dict(changes).items():
         setattr(layer, name, value)
     return layer(ones(x), **options)
@@ -73,19 +73,30 @@ CASES = {
     "preferred_element_type must be float32": lambda: ragged(preferred_element_type=jnp.int32),
     "precision must be None": lambda: ragged(precision="best"),
     "the number of rows, is 1,073,741,825": lambda: ragged(lhs=(2**30 + 1, 8)),
-    "hidden_size must be at least 1": lambda: MoE(0, 6, 4, 2),
+    "hidden_size must be at least 1": lambda: MoE(0, 6, 4, 2, rngs=nnx.Rngs(0)),
     "top_k must be between 1 and 4, but got 8": lambda: moe_jax.linen.MoE(8, 6, 4, 8),
-    "shared_intermediate_size is 0": lambda: MoE(8, 6, 4, 2, use_shared_gate=True),
-    "param_dtype must be float32": lambda: MoE(8, 6, 4, 2, param_dtype=jnp.int8),
-    "rngs must be an nnx.Rngs": lambda: MoE(8, 6, 4, 2, rngs=0),
-    "parameters are w_router, w_gate": lambda: MoE(8, 6, 4, 2, param_metadata={"kernel": {}}),
-    "param_metadata['w_up'] must be a mapping": lambda: MoE(
-        8, 6, 4, 2, param_metadata={"w_up": ("d",)}
+    "shared_intermediate_size is 0": lambda: MoE(
+        8, 6, 4, 2, use_shared_gate=True, rngs=nnx.Rngs(0)
     ),
-    "from parameter names, not ['w_up']": lambda: MoE(8, 6, 4, 2, param_metadata=["w_up"]),
+    "param_dtype must be float32": lambda: MoE(8, 6, 4, 2, param_dtype=jnp.int8, rngs=nnx.Rngs(0)),
+    "rngs must be an nnx.Rngs": lambda: MoE(8, 6, 4, 2, rngs=0),
+    "parameters are w_router, w_gate": lambda: MoE(
+        8, 6, 4, 2, param_metadata={"kernel": {}}, rngs=nnx.Rngs(0)
+    ),
+    "param_metadata['w_up'] must be a mapping": lambda: MoE(
+        8, 6, 4, 2, param_metadata={"w_up": ("d",)}, rngs=nnx.Rngs(0)
+    ),
+    "from parameter names, not ['w_up']": lambda: MoE(
+        8, 6, 4, 2, param_metadata=["w_up"], rngs=nnx.Rngs(0)
+    ),
     "from parameter names, not 3": lambda: moe_jax.linen.MoE(8, 6, 4, 2, param_metadata=3),
     "Name every axis": lambda: MoE(
-        8, 6, 4, 2, kernel_init=nnx.with_partitioning(nnx.initializers.ones, (None, "d"))
+        8,
+        6,
+        4,
+        2,
+        kernel_init=nnx.with_partitioning(nnx.initializers.ones, (None, "d")),
+        rngs=nnx.Rngs(0),
     ),
     "hidden_size = 8, but got (3, 9)": lambda: call(x=(3, 9)),
     "mask must have shape x.shape[:-1] = (3,)": lambda: call(mask=ones((3, 1), bool)),

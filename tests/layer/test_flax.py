@@ -49,11 +49,13 @@ def shapes(tree):
 
 
 def test_nnx_parameter_names_and_shapes():
-    layer = nnx.eval_shape(lambda: MoE(8, 6, 4, 2, **FULL, param_dtype=jnp.bfloat16))
+    layer = nnx.eval_shape(
+        lambda: MoE(8, 6, 4, 2, **FULL, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    )
     assert shapes(nnx.to_pure_dict(nnx.state(layer, nnx.Param))) == PARAMETERS
     assert isinstance(layer.selection_bias, moe_jax.SelectionBias)
     assert (layer.selection_bias.shape, layer.selection_bias.dtype) == ((4,), jnp.float32)
-    plain = MoE(8, 6, 4, 2, activation="gelu")
+    plain = MoE(8, 6, 4, 2, activation="gelu", rngs=nnx.Rngs(0))
     assert set(nnx.state(plain)) == {"w_router", "w_up", "w_down"}
 
 
@@ -63,7 +65,7 @@ def test_linen_has_the_same_parameters_and_results():
     assert shapes(variables["params"]) == PARAMETERS
     assert shapes(variables["router_state"]) == {"selection_bias": (4,)}
 
-    layer = MoE(8, 6, 4, 2, **FULL)
+    layer = MoE(8, 6, 4, 2, **FULL, rngs=nnx.Rngs(0))
     variables["router_state"]["selection_bias"] = normal(0, (4,), jnp.float32)
     nnx.update(layer, variables["params"] | variables["router_state"])
     options = {"mask": np.arange(5) < 4, "return_aux": True}
@@ -91,7 +93,7 @@ def test_linen_takes_the_same_settings():
 @pytest.mark.parametrize("batch_axis", [(), (0,)])
 def test_initialisers_see_one_experts_fan_in(batch_axis):
     init = nnx.initializers.lecun_normal(batch_axis=batch_axis)
-    layer = MoE(256, 64, 16, 2, shared_intermediate_size=64, kernel_init=init)
+    layer = MoE(256, 64, 16, 2, shared_intermediate_size=64, kernel_init=init, rngs=nnx.Rngs(0))
     for matrix, fan_in in [(layer.w_up, 256), (layer.w_down, 64), (layer.shared_w_up, 256)]:
         assert matrix[...].std() == pytest.approx(fan_in**-0.5, rel=0.03)
     assert not np.array_equal(layer.w_up[0], layer.w_up[1])
@@ -109,18 +111,18 @@ def test_initialisers_see_one_experts_fan_in(batch_axis):
 )
 def test_a_bad_initialiser_is_refused(init, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        MoE(8, 6, 4, 2, kernel_init=init)
+        MoE(8, 6, 4, 2, kernel_init=init, rngs=nnx.Rngs(0))
 
 
 def test_building_leaks_no_tracer():
     init = nn.with_partitioning(nn.initializers.lecun_normal(), ("expert", None, None))
     with jax.checking_leaks():
-        assert MoE(8, 6, 4, 2).w_up.shape == (4, 8, 6)
+        assert MoE(8, 6, 4, 2, rngs=nnx.Rngs(0)).w_up.shape == (4, 8, 6)
         moe_jax.linen.MoE(8, 6, 4, 2, kernel_init=init).init(jax.random.key(0), X)
 
 
 def test_down_init_sets_only_the_down_matrices():
-    layer = MoE(8, 6, 4, 2, **FULL, down_init=nnx.initializers.zeros)
+    layer = MoE(8, 6, 4, 2, **FULL, down_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     assert not layer.w_down[...].any()
     assert not layer.shared_w_down[...].any()
     assert layer.w_up[...].all()
@@ -131,11 +133,21 @@ def test_nnx_sharding_metadata():
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("expert", None, None))
     metadata = {"w_down": {"out_sharding": (None, "expert", None)}}
     with jax.set_mesh(mesh):
-        layer = MoE(8, 6, 4, 2, **FULL, kernel_init=init, param_metadata=metadata, backend="xla")
+        layer = MoE(
+            8,
+            6,
+            4,
+            2,
+            **FULL,
+            kernel_init=init,
+            param_metadata=metadata,
+            backend="xla",
+            rngs=nnx.Rngs(0),
+        )
         y = nnx.jit(lambda layer: layer(X))(layer)
     assert layer.w_up[...].addressable_shards[0].data.shape == (2, 8, 6)
     assert layer.w_down[...].addressable_shards[0].data.shape == (4, 3, 8)
-    assert_close(y, MoE(8, 6, 4, 2, **FULL)(X))
+    assert_close(y, MoE(8, 6, 4, 2, **FULL, rngs=nnx.Rngs(0))(X))
 
 
 def test_linen_sharding_metadata():
@@ -152,7 +164,7 @@ def test_linen_sharding_metadata():
 
 
 def test_optax_trains_everything_but_the_selection_bias():
-    layer = MoE(8, 6, 4, 2, **FULL, backend="xla")
+    layer = MoE(8, 6, 4, 2, **FULL, backend="xla", rngs=nnx.Rngs(0))
     layer.selection_bias[...] = jnp.full(4, 0.5)
     before = nnx.to_pure_dict(nnx.state(layer))
     optimizer = nnx.Optimizer(layer, optax.adamw(1e-2, weight_decay=0.1), wrt=nnx.Param)
@@ -177,9 +189,19 @@ def test_optax_trains_everything_but_the_selection_bias():
 
 def test_orbax_restores_into_an_abstract_layer(tmp_path):
     layer = MoE(8, 6, 4, 2, **FULL, rngs=nnx.Rngs(1))
-    graph, abstract_state = nnx.split(nnx.eval_shape(lambda: MoE(8, 6, 4, 2, **FULL)))
+    graph, abstract_state = nnx.split(
+        nnx.eval_shape(lambda: MoE(8, 6, 4, 2, **FULL, rngs=nnx.Rngs(0)))
+    )
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "layer", nnx.state(layer))
         checkpointer.wait_until_finished()
         restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", abstract_state))
     np.testing.assert_array_equal(restored(X), layer(X))
+
+
+def test_the_down_matrices_split_the_same_axis_as_the_others():
+    init = nn.with_partitioning(nn.initializers.lecun_normal(), ("expert", "embed", "mlp"))
+    layer = moe_jax.linen.MoE(8, 6, 4, 2, kernel_init=init)
+    params = jax.eval_shape(layer.init, jax.random.key(0), jnp.ones((1, 8)))["params"]
+    assert params["w_up"].names == ("expert", "embed", "mlp")
+    assert params["w_down"].names == ("expert", "mlp", "embed")

@@ -28,7 +28,7 @@ def strict_promotion():
 def build(**settings):
     extras = dict.fromkeys(["use_bias", "use_router_bias", "use_selection_bias"], True)
     extras |= {"shared_intermediate_size": 8, "param_dtype": jnp.bfloat16}
-    return moe_jax.MoE(128, 128, 4, 2, **extras, **settings)
+    return moe_jax.MoE(128, 128, 4, 2, **extras, **settings, rngs=nnx.Rngs(0))
 
 
 def step(layer, x):
@@ -71,7 +71,7 @@ def test_strict_promotion_in_the_kernels(weight_format):
 
 
 def test_weights_and_biases_may_be_float64():
-    layer, x = moe_jax.MoE(8, 6, 4, 2), normal(0, (3, 8), jnp.float32)
+    layer, x = moe_jax.MoE(8, 6, 4, 2, rngs=nnx.Rngs(0)), normal(0, (3, 8), jnp.float32)
     ids, loads = np.array([[0, 1]] * 3), np.array([3, 3, 0, 0])
     expected = layer(x, routes=(ids, np.full((3, 2), 0.5, np.float32)))
     with jax.enable_x64():

@@ -31,11 +31,13 @@ def loss(layer, x):
 def test_sharded_tokens_and_experts(backend, axis_type, caplog):
     warn_once.cache_clear()
     x = normal(0, (2, 5, 8), jnp.float32)
-    plain = moe_jax.MoE(8, 6, 4, 2, **SETTINGS, backend=backend)
+    plain = moe_jax.MoE(8, 6, 4, 2, **SETTINGS, backend=backend, rngs=nnx.Rngs(0))
     expected, expected_gradients = plain(x), nnx.grad(loss)(plain, x)
     with jax.set_mesh(make_mesh(axis_type)):
         metadata = {"w_up": {"out_sharding": ("data", None, None)}}
-        layer = moe_jax.MoE(8, 6, 4, 2, **SETTINGS, backend=backend, param_metadata=metadata)
+        layer = moe_jax.MoE(
+            8, 6, 4, 2, **SETTINGS, backend=backend, param_metadata=metadata, rngs=nnx.Rngs(0)
+        )
         x = jax.device_put(x, jax.P("data"))
         y, gradients = layer(x), nnx.jit(nnx.grad(loss))(layer, x)
         assert jax.typeof(y) == jax.typeof(x)
@@ -49,7 +51,10 @@ def test_sharded_tokens_and_experts(backend, axis_type, caplog):
 @on("xla", "reference")
 @pytest.mark.slow
 def test_data_parallel_gradients_inside_shard_map(backend, caplog):
-    layer, x = moe_jax.MoE(8, 6, 4, 2, backend=backend), normal(0, (6, 8), jnp.float32)
+    layer, x = (
+        moe_jax.MoE(8, 6, 4, 2, backend=backend, rngs=nnx.Rngs(0)),
+        normal(0, (6, 8), jnp.float32),
+    )
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
     split = jax.shard_map(lambda layer, x: layer(x), mesh=make_mesh(AxisType.Auto), **specs)
     gradients = jax.jit(jax.grad(lambda layer: (split(layer, x) ** 2).sum()))(layer)
@@ -59,7 +64,10 @@ def test_data_parallel_gradients_inside_shard_map(backend, caplog):
 
 
 def test_kernel_outputs_are_typed_as_varying():
-    layer, x = moe_jax.MoE(64, 64, 4, 2, param_dtype=jnp.bfloat16), normal(0, (6, 64))
+    layer, x = (
+        moe_jax.MoE(64, 64, 4, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)),
+        normal(0, (6, 64)),
+    )
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
     split = jax.shard_map(lambda layer, x: layer(x), mesh=make_mesh(AxisType.Auto), **specs)
     with assume_h100(), pytest.raises(ValueError, match="replication"):
@@ -69,6 +77,9 @@ def test_kernel_outputs_are_typed_as_varying():
 @pytest.mark.compile
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 def test_the_kernels_compile_under_a_mesh(axis_type):
-    layer, x = moe_jax.MoE(64, 64, 4, 2, param_dtype=jnp.bfloat16), normal(0, (6, 64))
+    layer, x = (
+        moe_jax.MoE(64, 64, 4, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)),
+        normal(0, (6, 64)),
+    )
     report = compile_for_h100(lambda layer, x: layer(x), layer, x, axis_type=axis_type)
     assert len(report.kernels) == 5

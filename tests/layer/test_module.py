@@ -61,7 +61,7 @@ def test_scale_multiplies_only_the_routed_part(backend, use_shared_gate):
 
 @with_reference
 def test_a_weight_on_the_input_is_not_applied_again(backend):
-    layer = make_layer(backend, top_k=1, routing=RoutingRule(weight_input=True))
+    layer = make_layer(backend, top_k=1, routing=RoutingRule(normalize=True, weight_input=True))
     x, routes = normal(0, (6, 64)), (jnp.full((6, 1), 3), jnp.full((6, 1), 0.25))
     expected = swiglu_mlp(0.25 * exact(x), layer.w_gate[3], layer.w_up[3], layer.w_down[3])
     assert_close(layer(x, routes=routes), expected)

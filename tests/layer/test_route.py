@@ -25,7 +25,7 @@ def assert_routes_like_reference(backend, logits, top_k, rule, bias):
         (256, 8, RoutingRule("sigmoid", num_groups=8, top_groups=4, scale=2.5), True),
         (16, 1, RoutingRule("sigmoid", normalize=False), False),
         (6, 2, RoutingRule(num_groups=6, top_groups=3), False),
-        (1, 1, RoutingRule(), False),
+        (1, 1, RoutingRule(normalize=True), False),
         (40, 40, RoutingRule(), True),
         (1024, 10, RoutingRule(), False),
     ],

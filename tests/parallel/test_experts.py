@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import moe_jax
 from moe_jax._parallel.dispatch import choose_strategy, exchange
@@ -144,7 +145,7 @@ def apply_under(mesh, **options):
 
 MISTAKES = {
     "must be in the mesh's order, ('a', 'b')": lambda: moe_jax.MoE(
-        4, 4, 4, 1, parallel=moe_jax.Parallel(make_mesh(a=2, b=2), ("b", "a"))
+        4, 4, 4, 1, parallel=moe_jax.Parallel(make_mesh(a=2, b=2), ("b", "a")), rngs=nnx.Rngs(0)
     ),
     "Use the same one": lambda: apply_under(make_mesh(data=1, expert=4)),
     "Make every axis manual": lambda: apply_under(make_mesh(data=2, expert=2), axis_names={"data"}),
@@ -160,9 +161,13 @@ MISTAKES = {
     "must be positive": lambda: moe_jax.Parallel(capacity_factor=0),
     "dispatch must be one of auto, all_to_all": lambda: moe_jax.Parallel(dispatch="mail"),
     "mesh must be a jax.sharding.Mesh": lambda: moe_jax.Parallel("expert"),
-    "Parallel has no mesh": lambda: moe_jax.MoE(4, 4, 2, 1, parallel=moe_jax.Parallel()),
+    "Parallel has no mesh": lambda: moe_jax.MoE(
+        4, 4, 2, 2, parallel=moe_jax.Parallel(), rngs=nnx.Rngs(0)
+    ),
     "expert_axis must be one of data, but got 'x'": (
-        lambda: moe_jax.MoE(4, 4, 2, 1, parallel=moe_jax.Parallel(make_mesh(data=2), "x"))
+        lambda: moe_jax.MoE(
+            4, 4, 2, 2, parallel=moe_jax.Parallel(make_mesh(data=2), "x"), rngs=nnx.Rngs(0)
+        )
     ),
 }
 

@@ -46,7 +46,9 @@ def assert_trees_close(actual, expected):
 @pytest.fixture(scope="module")
 def expected():
     with jax.default_device(jax.devices("cpu")[0]):
-        return nnx.jit(outputs_and_gradients)(moe_jax.MoE(*SIZES, **SETTINGS), X, MASK)
+        return nnx.jit(outputs_and_gradients)(
+            moe_jax.MoE(*SIZES, **SETTINGS, rngs=nnx.Rngs(0)), X, MASK
+        )
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_everything_equals_one_devices(axis_type, is_ambient, expected, caplog):
     parallel = moe_jax.Parallel(None if is_ambient else mesh, **roles_of(mesh))
     x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("fsdp", None, "tensor")))
     with jax.set_mesh(mesh) if is_ambient else contextlib.nullcontext():
-        layer = moe_jax.MoE(*SIZES, **SETTINGS, parallel=parallel)
+        layer = moe_jax.MoE(*SIZES, **SETTINGS, parallel=parallel, rngs=nnx.Rngs(0))
         actual = nnx.jit(outputs_and_gradients)(layer, x, MASK)
     assert layer.w_down[...].sharding.spec == jax.P("expert", "tensor", "fsdp")
     assert_trees_close(actual, expected)
@@ -69,7 +71,7 @@ def test_everything_equals_one_devices(axis_type, is_ambient, expected, caplog):
 @pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_inside_the_users_shard_map(dispatch, check_vma, expected):
     parallel = parallel_over(dispatch, expert=2, tensor=2)
-    graph, state = nnx.split(moe_jax.MoE(*SIZES, **SETTINGS, parallel=parallel))
+    graph, state = nnx.split(moe_jax.MoE(*SIZES, **SETTINGS, parallel=parallel, rngs=nnx.Rngs(0)))
     specs = nnx.get_partition_spec(state), jax.P("expert"), jax.P("expert")
 
     @functools.partial(
@@ -85,8 +87,8 @@ def test_inside_the_users_shard_map(dispatch, check_vma, expected):
 
 @pytest.mark.slow
 def test_routes_one_token_and_the_dropped_count():
-    layer = moe_jax.MoE(*SIZES, parallel=parallel_over("auto", 1.0, expert=4))
-    plain = moe_jax.MoE(*SIZES)
+    layer = moe_jax.MoE(*SIZES, parallel=parallel_over("auto", 1.0, expert=4), rngs=nnx.Rngs(0))
+    plain = moe_jax.MoE(*SIZES, rngs=nnx.Rngs(0))
     assert_trees_close(layer.route(X, mask=MASK), plain.route(X, mask=MASK))
     assert_close(layer(X[0, 0]), plain(X[0, 0]))
     # Each device has two tokens, and expert 3 has room for one pair.
@@ -102,7 +104,9 @@ def test_no_device_ever_holds_a_whole_parameter(weight_format):
 
     def build():
         return nnx.state(
-            moe_jax.MoE(128, 128, 512, 2, weight_format=weight_format, parallel=parallel)
+            moe_jax.MoE(
+                128, 128, 512, 2, weight_format=weight_format, parallel=parallel, rngs=nnx.Rngs(0)
+            )
         )
 
     memory = jax.jit(build).lower().compile().memory_analysis()
@@ -151,10 +155,10 @@ def test_linen_outside_and_inside_shard_map(axis_type):
 def test_all_state_is_on_the_mesh_and_quantising_keeps_it_there(axis_type, caplog):
     mesh, sizes = make_mesh(axis_type, expert=2, tensor=2), (64, 128, 4, 2)
     settings = {"use_selection_bias": True, "parallel": moe_jax.Parallel(mesh, **roles_of(mesh))}
-    small = moe_jax.quantize(moe_jax.MoE(*sizes, **settings), "int8")
+    small = moe_jax.quantize(moe_jax.MoE(*sizes, **settings, rngs=nnx.Rngs(0)), "int8")
     assert {len(leaf.devices()) for leaf in jax.tree.leaves(small)} == {4}
     assert not caplog.messages
-    expected = moe_jax.quantize(moe_jax.MoE(*sizes), "int8")
+    expected = moe_jax.quantize(moe_jax.MoE(*sizes, rngs=nnx.Rngs(0)), "int8")
     np.testing.assert_array_equal(small.experts.w_down.codes, expected.experts.w_down.codes)
 
 
@@ -183,7 +187,9 @@ def test_an_initialisers_own_split_gives_way_with_a_warning(caplog, names, count
     warn_once.cache_clear()
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), names)
     layer = nnx.eval_shape(
-        lambda: moe_jax.MoE(*SIZES, kernel_init=init, parallel=parallel_over(expert=2))
+        lambda: moe_jax.MoE(
+            *SIZES, kernel_init=init, parallel=parallel_over(expert=2), rngs=nnx.Rngs(0)
+        )
     )
     assert layer.w_up.get_metadata()["out_sharding"] == ("expert", None, None)
     assert len(caplog.messages) == count

@@ -7,6 +7,7 @@ import pytest
 import moe_jax
 from moe_jax._activations import resolve_activation
 from moe_jax._apply import Pipeline
+from moe_jax._backends.staging import Target
 from moe_jax._parallel.dispatch.exchange import Routed
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.meshes import STRATEGIES, make_mesh
@@ -42,7 +43,10 @@ def test_the_shares_of_eight_ranks_add_up_to_the_layer(backend):
         normal(0, (300, 192)),
         random_routes(300, 8, 3),
     )
-    pipeline, total = Pipeline(resolve_activation("swiglu"), False, backend), jnp.zeros(x.shape)
+    pipeline, total = (
+        Pipeline(resolve_activation("swiglu"), False, Target.of(backend)),
+        jnp.zeros(x.shape),
+    )
     for first in range(0, 8, 2):
         for half in slice(0, 128), slice(128, 256):
             w_gate, w_up, w_down = (w[first : first + 2] for w in jax.tree.leaves(experts))

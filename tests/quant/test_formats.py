@@ -116,7 +116,7 @@ def test_a_block_scale_is_not_rounded_to_a_power_of_two():
 def test_zeros_and_a_huge_outlier(weight_format):
     w = normal(0, (3, 256, 8), jnp.float32).at[0].set(0).at[1, :128].set(0)
     w = w.at[2, 5, 5].set(1e38).at[2, 6, 5].set(-1e38)
-    small = quantize(w, weight_format)
+    small = jax.jit(lambda w: quantize(w, weight_format))(w)  # Outside it, 4-bit ones are refused.
     back = dequantize(small)
     assert jnp.isfinite(small.scales.astype(jnp.float32)).all()
     assert jnp.isfinite(back).all()

@@ -21,7 +21,9 @@ X = np.random.default_rng(0).standard_normal((5, 64), np.float32)
 @every_format_mostly_slow
 def test_orbax_restores_into_a_layer_that_never_had_full_weights(tmp_path, weight_format):
     layer = quantize(MoE(*SIZES, rngs=nnx.Rngs(1)), weight_format)
-    graph, abstract = nnx.split(nnx.eval_shape(lambda: MoE(*SIZES, weight_format=weight_format)))
+    graph, abstract = nnx.split(
+        nnx.eval_shape(lambda: MoE(*SIZES, weight_format=weight_format, rngs=nnx.Rngs(0)))
+    )
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "layer", nnx.state(layer))
         checkpointer.wait_until_finished()
@@ -30,8 +32,11 @@ def test_orbax_restores_into_a_layer_that_never_had_full_weights(tmp_path, weigh
 
 
 def test_one_format_cannot_be_restored_as_another_with_the_same_shapes(tmp_path):
-    layer, other = MoE(*SIZES, weight_format="mxfp4"), moe_jax.WeightFormat("int4", 32)
-    target = nnx.state(nnx.eval_shape(lambda: MoE(*SIZES, weight_format=other)))
+    layer, other = (
+        MoE(*SIZES, weight_format="mxfp4", rngs=nnx.Rngs(0)),
+        moe_jax.WeightFormat("int4", 32),
+    )
+    target = nnx.state(nnx.eval_shape(lambda: MoE(*SIZES, weight_format=other, rngs=nnx.Rngs(0))))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "layer", nnx.state(layer))
         checkpointer.wait_until_finished()
@@ -52,7 +57,8 @@ _LOOK_ALIKES = [
 @pytest.mark.parametrize(("saved", "wanted"), _LOOK_ALIKES + [pair[::-1] for pair in _LOOK_ALIKES])
 def test_flaxs_lenient_restores_refuse_another_format_too(saved, wanted):
     source, layer = (
-        nnx.eval_shape(lambda f=f: MoE(*SIZES, weight_format=f)) for f in (saved, wanted)
+        nnx.eval_shape(lambda f=f: MoE(*SIZES, weight_format=f, rngs=nnx.Rngs(0)))
+        for f in (saved, wanted)
     )
     with pytest.raises(ValueError, match="_codes"):
         serialization.from_state_dict(variables_of(layer), variables_of(source))
@@ -64,9 +70,9 @@ def test_flaxs_lenient_restores_refuse_another_format_too(saved, wanted):
 
 
 def test_a_quantised_weight_is_read_as_a_parameter_is():
-    layer = MoE(*SIZES, weight_format="int8")
+    layer = MoE(*SIZES, weight_format="int8", rngs=nnx.Rngs(0))
     np.testing.assert_array_equal(dequantize(layer.w_up[...]), dequantize(layer).w_up[...])
-    with pytest.raises(TypeError, match="read whole"):
+    with pytest.raises(TypeError, match="taken whole"):
         layer.w_up[0]
 
 
@@ -95,7 +101,9 @@ def test_what_cannot_be_quantised(weights, weight_format, message):
 
 
 def test_stored_names():
-    state = nnx.to_pure_dict(nnx.state(MoE(*SIZES, weight_format="nvfp4"), moe_jax.Frozen))
+    state = nnx.to_pure_dict(
+        nnx.state(MoE(*SIZES, weight_format="nvfp4", rngs=nnx.Rngs(0)), moe_jax.Frozen)
+    )
     assert set(state) == {"w_gate", "w_up", "w_down"}
     assert {name: (array.dtype.name, array.shape) for name, array in state["w_up"].items()} == {
         "nvfp4_codes": ("uint32", (4, 1, 96, 8)),
@@ -105,7 +113,7 @@ def test_stored_names():
 
 
 def test_quantising_copies_the_layer_and_dequantising_keeps_its_result():
-    layer = MoE(*SIZES, use_bias=True, shared_intermediate_size=8)
+    layer = MoE(*SIZES, use_bias=True, shared_intermediate_size=8, rngs=nnx.Rngs(0))
     before, small = layer(X), quantize(layer, "int8")
     assert small.w_router is not layer.w_router
     np.testing.assert_array_equal(layer(X), before)
@@ -115,12 +123,15 @@ def test_quantising_copies_the_layer_and_dequantising_keeps_its_result():
 
 
 def test_building_quantised_is_building_then_quantising():
-    built, converted = MoE(*SIZES, weight_format="mxfp4"), quantize(MoE(*SIZES), "mxfp4")
+    built, converted = (
+        MoE(*SIZES, weight_format="mxfp4", rngs=nnx.Rngs(0)),
+        quantize(MoE(*SIZES, rngs=nnx.Rngs(0)), "mxfp4"),
+    )
     jax.tree.map(np.testing.assert_array_equal, built, converted)
 
 
 def test_the_rest_of_the_layer_still_trains():
-    layer = MoE(*SIZES, use_bias=True, weight_format="int4", dtype=jnp.bfloat16)
+    layer = MoE(*SIZES, use_bias=True, weight_format="int4", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     gradients = nnx.jit(nnx.grad(lambda layer: (layer(X).astype(jnp.float32) ** 2).sum()))(layer)
     assert set(gradients) == {"w_router", "b_gate", "b_up", "b_down"}
     assert all(g.any() and jnp.isfinite(g).all() for g in jax.tree.leaves(gradients))
@@ -135,7 +146,7 @@ def test_scan_over_stacked_layers():
 
 
 def test_changing_only_the_setting_is_refused():
-    layer = MoE(*SIZES)
+    layer = MoE(*SIZES, rngs=nnx.Rngs(0))
     layer.weight_format = "int8"
     with pytest.raises(ValueError, match=r"moe_jax\.quantize"):
         layer(X)
@@ -146,8 +157,10 @@ def test_changing_only_the_setting_is_refused():
 def test_each_array_gets_its_own_sharding(axis_type):
     metadata = {"w_down": {"out_sharding": (None, "model", None)}}
     with jax.set_mesh(jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu"))):
-        layer = MoE(64, 128, 4, 2, param_metadata=metadata)
-        grouped = MoE(64, 128, 4, 2, param_metadata=metadata, weight_format="mxfp4")
+        layer = MoE(64, 128, 4, 2, param_metadata=metadata, rngs=nnx.Rngs(0))
+        grouped = MoE(
+            64, 128, 4, 2, param_metadata=metadata, weight_format="mxfp4", rngs=nnx.Rngs(0)
+        )
         per_channel = quantize(layer, "int8")
         back = dequantize(per_channel)
     assert grouped.w_down.mxfp4_codes[...].sharding.spec == jax.P(None, "model", None, None)
@@ -167,6 +180,6 @@ def test_linen_holds_the_same_arrays():
         "scales": jax.P("expert", None, "mlp"),
         "global_scale": jax.P("expert"),
     }
-    layer, arrays = MoE(*SIZES, weight_format="nvfp4"), nn.unbox(variables)
+    layer, arrays = MoE(*SIZES, weight_format="nvfp4", rngs=nnx.Rngs(0)), nn.unbox(variables)
     nnx.update(layer, arrays["params"] | arrays["quantized"])
     np.testing.assert_array_equal(module.apply(variables, X), layer(X))

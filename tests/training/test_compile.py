@@ -20,7 +20,7 @@ X = spec(TOKENS, HIDDEN)
 
 def make_layer(**settings):
     sizes = HIDDEN, INNER, EXPERTS, TOP_K
-    return moe_jax.MoE(*sizes, **{"param_dtype": jnp.bfloat16} | settings)
+    return moe_jax.MoE(*sizes, **{"param_dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)} | settings)
 
 
 def nbytes(tree):
