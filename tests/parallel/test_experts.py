@@ -145,7 +145,7 @@ def apply_under(mesh, **options):
 
 MISTAKES = {
     "must be in the mesh's order, ('a', 'b')": lambda: moe_jax.MoE(
-        4, 4, 4, 1, parallel=moe_jax.Parallel(make_mesh(a=2, b=2), ("b", "a")), rngs=nnx.Rngs(0)
+        4, 4, 4, 2, parallel=moe_jax.Parallel(make_mesh(a=2, b=2), ("b", "a")), rngs=nnx.Rngs(0)
     ),
     "Use the same one": lambda: apply_under(make_mesh(data=1, expert=4)),
     "Make every axis manual": lambda: apply_under(make_mesh(data=2, expert=2), axis_names={"data"}),
