@@ -5,70 +5,41 @@
 Exits with status 1 if a row went astray.
 """
 
-import dataclasses
-import functools
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-from absl import flags
 
-from benchmarks import command, devices, output, sweep
-from benchmarks.command import Flags, UsageError
-from benchmarks.dispatch_case import ROUTINGS, DispatchCase
-from benchmarks.method import Method
-from benchmarks.result import Result
-from moe_jax._parallel.dispatch import STRATEGIES
+from benchmarks._flags import Flag, parse_flags, run_command
+from benchmarks._problems import devices
+from benchmarks._results import table
+from benchmarks._running import exchange
+from benchmarks._values import product, require_size, sizes, whole, words
+from moe_jax._instruments import STRATEGIES
 
 _CPU_RANKS = 4
-_SIZES = "experts", "top_k", "hidden", "tokens"  # The last changes fastest.
-
-
-def _define_flags(values: Flags) -> None:
-    own: Any = {"flag_values": values}
-    text = "Ranks. Default: every GPU, or 4 virtual CPUs."
-    flags.DEFINE_integer("ep", None, text, lower_bound=1, **own)
-    flags.DEFINE_string("tokens", "384", "Tokens on each rank.", **own)
-    flags.DEFINE_string("experts", "16", "Number of experts.", **own)
-    flags.DEFINE_string("top_k", "2", "Experts per token.", **own)
-    flags.DEFINE_string("hidden", "8192", "bfloat16 values in a row.", **own)
-    flags.DEFINE_string("dispatch", ",".join(STRATEGIES), "Strategies.", **own)
-    flags.DEFINE_string("routing", ",".join(ROUTINGS), "static loads every rank alike.", **own)
+_ROUTINGS = [*exchange.ROUTINGS]
+FLAGS = {
+    "ep": Flag(None, f"Ranks. Default: every GPU, or {_CPU_RANKS} virtual CPUs.", whole()),
+    "tokens": Flag("384", "Tokens on each rank.", sizes()),
+    "experts": Flag("16", "Number of experts.", sizes()),
+    "top_k": Flag("2", "Experts per token.", sizes()),
+    "hidden": Flag("8192", "bfloat16 values in a row.", sizes()),
+    "dispatch": Flag(",".join(STRATEGIES), "Strategies.", words(STRATEGIES)),
+    "routing": Flag(",".join(_ROUTINGS), "static loads every rank alike.", words(_ROUTINGS)),
+    **table.FLAGS,
+    **devices.FLAGS,
+}
+_AXES = "experts", "top_k", "hidden", "tokens", "routing"
 
 
 def main(argv: Sequence[str]) -> int:
-    definers = _define_flags, output.define_flags, devices.define_flags
-    options, _ = command.parse(argv, __doc__, *definers)
-    strategies = sweep.names("dispatch", options.dispatch, STRATEGIES)
-    sizes = {name: sweep.integers(name, getattr(options, name)) for name in _SIZES}
-    points = sweep.product({**sizes, "routing": sweep.names("routing", options.routing, ROUTINGS)})
-    sweep.require_size(steps := len(points) * len(strategies))
+    options = parse_flags(argv, __doc__, FLAGS)
+    points = product({name: getattr(options, name) for name in _AXES})
+    require_size(len(points) * len(options.dispatch))
     devices.start(options, options.ep or _CPU_RANKS)
-    mesh = devices.make_mesh(expert=options.ep or jax.device_count())
-    cases = [DispatchCase(**point, ep=mesh.size) for point in points]
-    if all(case.fault for case in cases):
-        raise UsageError(cases[0].fault)
-
-    table = output.Output(
-        "dispatch", options, steps, ["tokens", "routing"], ["µs", "bytes", "GB/s"]
-    )
-    if jax.default_backend() != "gpu":
-        devices.say("note:     these are virtual devices, so the times say nothing about a network")
-    for heading, group in itertools.groupby(cases, lambda case: case.heading):
-        table.heading(heading)
-        for case, strategy in itertools.product(group, strategies):
-            table.advance()
-            table.add(dataclasses.asdict(case), _result(case, mesh, strategy))
-    return table.exit_status()
-
-
-def _result(case: DispatchCase, mesh: jax.sharding.Mesh, strategy: str) -> Result:
-    if case.fault:
-        return Result(strategy, "invalid_problem", case.fault)
-    measure = functools.partial(case.measure, mesh, strategy)
-    return Method().attempt(Result(strategy, "not_run"), measure)
+    ep = options.ep or jax.device_count()
+    return exchange.run(options, [exchange.Exchange(**point, ep=ep) for point in points])
 
 
 if __name__ == "__main__":
-    command.run(main)
+    run_command(main)

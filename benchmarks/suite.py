@@ -1,46 +1,37 @@
-"""Times the standard layers beside their peers: the table of results in docs/benchmarks.md.
+"""Times the standard layers beside their peers: the table of results in docs/performance.md.
 
   python -m benchmarks.suite --output=results.csv
   python -m benchmarks.report results.csv
 
-It needs a GPU with 80 GB of memory. A peer that is not installed gets a `not_run` row.
+It needs a GPU with 80 GB of memory. The default baselines are those of tokamax, pytorch and humming
+that suit a layer. One that is not installed gets a `not_run` row.
 """
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-from absl import flags
-
-from benchmarks import command, method, output, runner, shapes, sweep
-from benchmarks.command import Flags, UsageError
-from benchmarks.entry import Entry
-from benchmarks.routings import Routing
-from benchmarks.workload import Workload
+from benchmarks import _values as values
+from benchmarks._flags import Flag, parse_flags, run_command
+from benchmarks._problems import devices
+from benchmarks._problems.layer import Entry, Workload
+from benchmarks._problems.layer_flags import PRESETS, TOKEN_COUNTS
+from benchmarks._running import layer
 
 
 class Layer(NamedTuple):
     preset: str
-    dtype: str = "bf16"
+    dtype: str = "bfloat16"
     is_training: bool = False
 
-    def entry(self, tokens: Sequence[int] | None, seed: int) -> Entry:
-        *sizes, _ = shapes.PRESETS[self.preset]
-        workload = Workload.of(
-            *sizes,
-            dtype=self.dtype,
-            activation_name="swiglu",  # The one that every peer has.
-            routing=Routing("uniform"),
-            is_training=self.is_training,
-            seed=seed,
-        )
-        usual = shapes.TOKEN_COUNTS[-1:] if self.is_training else shapes.TOKEN_COUNTS
-        return Entry(workload, tuple(tokens or usual), self.preset)
+    def entry(self, tokens: tuple[int, ...] | None, seed: int) -> Entry:
+        shape = *PRESETS[self.preset][:4], "swiglu"  # The activation that every peer has.
+        workload = Workload(*shape, self.dtype, is_training=self.is_training, seed=seed)
+        usual = TOKEN_COUNTS[-1:] if self.is_training else TOKEN_COUNTS
+        return Entry(workload, tokens or usual, self.preset)
 
     @property
     def peers(self) -> tuple[str, ...]:
-        if self.dtype != "bf16":
+        if self.dtype != "bfloat16":
             return ("humming",)
         # On an H100, tokamax 0.0.17's weight gradients are wrong.
         return ("pytorch",) if self.is_training else ("tokamax", "pytorch")
@@ -54,38 +45,21 @@ LAYERS = {
     "deepseek-v3-fp8": Layer("deepseek-v3", "fp8_block"),
     "gpt-oss-20b-mxfp4": Layer("gpt-oss-20b", "mxfp4"),
 }
-_PEERS = "tokamax", "pytorch", "humming"
-
-
-def _define_flags(values: Flags) -> None:
-    own: Any = {"flag_values": values}
-    flags.DEFINE_string("layers", ",".join(LAYERS), "Which to run.", **own)
-    flags.DEFINE_string("tokens", None, "Default: 1,32,512,8192; in training, 8192.", **own)
-    runner.define_flags(values, default_baselines=f"those of {', '.join(_PEERS)} that apply")
-
-
-def _has_gpu() -> bool:
-    return jax.default_backend() == "gpu"
+FLAGS = {
+    "layers": Flag(",".join(LAYERS), "Which to run.", values.words(LAYERS)),
+    "tokens": Flag(None, "Default: 1,32,512,8192; in training, 8192.", values.sizes()),
+    **layer.FLAGS,
+}
 
 
 def main(argv: Sequence[str]) -> int:
-    options, _ = command.parse(
-        argv, __doc__, _define_flags, method.define_flags, output.define_flags
-    )
-    tokens = None if options.tokens is None else sweep.integers("tokens", options.tokens)
-    layers = [LAYERS[name] for name in sweep.names("layers", options.layers, LAYERS)]
-    entries = [layer.entry(tokens, options.seed) for layer in layers]
-    with_all_peers = runner.Runner.of(options, _PEERS)
-    with_all_peers.check(entries)
-    if not (_has_gpu() or options.dry_run):
-        raise UsageError("These layers would take hours with no GPU. Try benchmarks.layer.")
-    table = runner.start_table(options, entries)
-    for layer, entry in zip(layers, entries, strict=True):
-        # One that the user named gets a row, if only to say why it did not run.
-        peers = layer.peers if options.baselines is None else with_all_peers.baselines
-        dataclasses.replace(with_all_peers, baselines=peers).run(entry, table)
-    return table.exit_status(options.dry_run)
+    options = parse_flags(argv, __doc__, FLAGS)
+    peers = [layer.baselines(options, each.peers) for each in options.layers]
+    if not (devices.has_gpu() or options.dry_run):
+        raise values.UsageError("These layers would take hours with no GPU. Try `moe-jax layer`.")
+    entries = [each.entry(options.tokens, options.seed) for each in options.layers]
+    return layer.run(options, entries, peers)
 
 
 if __name__ == "__main__":
-    command.run(main)
+    run_command(main)

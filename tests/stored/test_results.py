@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import files, report
+from benchmarks import report
+from benchmarks._results import files
 from tests.support.docs import ROOT
 
 FOLDER = Path(__file__).with_name("results")

@@ -1,0 +1,1 @@
+"""The baselines: the same layer, built without moe-jax."""

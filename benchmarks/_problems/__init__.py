@@ -1,0 +1,1 @@
+"""What is timed: layers and grouped matmuls, and their random operands."""

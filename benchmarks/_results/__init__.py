@@ -1,0 +1,1 @@
+"""Rows of results: on the screen, in files and in reports."""

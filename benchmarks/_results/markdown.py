@@ -1,0 +1,70 @@
+"""The report: a Markdown table for each series, and its plots."""
+
+import importlib.util
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks._results.files import Record
+from benchmarks._results.result import OURS
+from benchmarks._results.series import BySize, Series
+from benchmarks._values import UsageError
+
+_MAX_BARS = 100  # More would be no overview.
+
+
+def _as_text(text: str) -> str:
+    """So that Markdown shows a user's words as they are."""
+    # An underscore inside a word is no markup.
+    return re.sub(r"[\\`*\[\]<>|&#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _cell(size: int, rows: dict[int, Record], times: BySize, ratios: BySize) -> str:
+    if size in times:
+        return f"{times[size]:,.1f}" + (f" ({ratios[size]:.2f}×)" if size in ratios else "")
+    if (row := rows.get(size)) and row["disposition"] == "not_verified" and row["microseconds"]:
+        return f"{row['microseconds']:,.1f}, not_verified"
+    return row["disposition"] if row else ""
+
+
+def _table(series: Series) -> Iterator[str]:
+    limits, ours = series.figures(OURS, "limit_microseconds"), series.figures(OURS)
+    headings = [series.axis, *(f"{_as_text(name)}, µs" for name in series.rows)]
+    headings += ["limit, µs", "of limit"] * bool(limits)
+    yield f"| {' | '.join(headings)} |"
+    yield "|" + "--:|" * len(headings)
+    ratios = series.ratios
+    columns = [(rows, series.figures(n), ratios.get(n, {})) for n, rows in series.rows.items()]
+    for size in series.sizes:
+        cells = [str(size), *(_cell(size, *column) for column in columns)]
+        if size in limits and size in ours:
+            cells += f"{limits[size]:,.1f}", f"{limits[size] / ours[size]:.0%}"
+        yield f"| {' | '.join(cells + [''] * (len(headings) - len(cells)))} |"
+
+
+def section(series: Series, plot: str | None = None) -> str:
+    versions = {row["versions"] for by_size in series.rows.values() for row in by_size.values()}
+    parts = [f"## {_as_text(series.title)}", "\n".join(_table(series))]
+    backend = f", on {series.backends[OURS]}" if OURS in series.backends else ""
+    parts.append(_as_text(f"With {'; '.join(sorted(versions))}{backend}."))
+    return "\n\n".join([*parts, *[f"![Plots of this table]({plot})"] * bool(plot)]) + "\n"
+
+
+def write(found: Sequence[Series], folder: Path, plot_format: str, overwrite: bool) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("Plots need matplotlib: pip install 'moe-jax[report]'.")
+    from benchmarks._results import plots
+
+    if (folder / "report.md").exists() and not overwrite:
+        raise UsageError(f"{folder} has a report.md. Name another folder, or add --overwrite.")
+    folder.mkdir(parents=True, exist_ok=True)
+    sections = []
+    if 1 < sum(len(series.leads) for series in found) <= _MAX_BARS:
+        plots.draw_overview(found, folder / f"overview.{plot_format}")
+        sections.append(f"![Each point beside its fastest baseline](overview.{plot_format})\n")
+    for index, series in enumerate(found, start=1):
+        plot = f"report-{index}.{plot_format}" if any(map(series.figures, series.rows)) else None
+        if plot:
+            plots.draw(series, folder / plot)
+        sections.append(section(series, plot))
+    (folder / "report.md").write_text("\n".join(sections), encoding="utf-8")

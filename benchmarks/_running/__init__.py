@@ -1,0 +1,1 @@
+"""Checks and times each implementation of each problem."""
