@@ -14,7 +14,7 @@ from benchmarks._problems import devices
 from benchmarks._results import table
 from benchmarks._running import exchange
 from benchmarks._values import product, require_size, sizes, whole, words
-from moe_jax._instruments import STRATEGIES
+from moe_jax._benchmarking.instruments import STRATEGIES
 
 _CPU_RANKS = 4
 _ROUTINGS = [*exchange.ROUTINGS]

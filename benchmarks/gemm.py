@@ -17,7 +17,7 @@ from benchmarks._problems.problem import DTYPES
 from benchmarks._results import table
 from benchmarks._running import gemm, method
 from benchmarks._values import sizes, words
-from moe_jax._instruments import Matmul
+from moe_jax._benchmarking.instruments import Matmul
 
 FLAGS = {
     "m": Flag(None, "Rows in a group. Default: 4096; 256 on a CPU.", sizes()),

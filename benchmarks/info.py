@@ -12,7 +12,7 @@ import jax
 
 from benchmarks._flags import parse_flags, run_command
 from benchmarks._results.table import versions
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 _PACKAGES = "jaxlib", "flax", "jax-cuda12-plugin", "jax-cuda13-plugin", "tokamax", "torch"
 _PROPERTIES = "compute_capability", "core_count", "shared_memory_per_block_optin"

@@ -15,14 +15,14 @@ from benchmarks._problems import layer_flags
 from benchmarks._problems.layer import Entry
 from benchmarks._results import table
 from benchmarks._running import tuning
-from moe_jax._instruments import TILED_BACKENDS
+from moe_jax._benchmarking.instruments import TUNABLE
 
 FLAGS = {
     **layer_flags.SHAPE_FLAGS,
     **layer_flags.TRAIN_FLAG,
     "tokens": Flag(None, "Over all the ranks. Default: every bucket, on each.", values.sizes()),
     "table": Flag(None, "The file to add to. Default: the one in use.", values.path),
-    "backend": Flag("auto", "Whose tactics to tune.", values.word(["auto", *TILED_BACKENDS])),
+    "backend": Flag("auto", "Whose tactics to tune.", values.word(["auto", *TUNABLE])),
     "budget": Flag("300", "Seconds for each layer.", values.number(0, math.inf)),
     **table.FLAGS,
 }

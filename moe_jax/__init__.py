@@ -1,21 +1,22 @@
 """A fast Mixture-of-Experts layer for JAX and Flax."""
 
 from moe_jax import linen, tuning
-from moe_jax._activations import ClampedSwiGLU
-from moe_jax._apply import apply_experts
-from moe_jax._aux import Aux
-from moe_jax._balance import update_selection_bias
 from moe_jax._checkpoints import list_moe_layers, load_layer
-from moe_jax._experts import Experts
-from moe_jax._grouped_matmul import grouped_matmul
-from moe_jax._layer import MoE, SelectionBias
+from moe_jax._experts.activations import ClampedSwiGLU
+from moe_jax._experts.weights import Experts
+from moe_jax._layer.convert import dequantize, quantize
+from moe_jax._layer.nnx_module import MoE
+from moe_jax._layer.variables import Frozen, SelectionBias
+from moe_jax._ops.apply_experts import apply_experts
+from moe_jax._ops.grouped_matmul import grouped_matmul
+from moe_jax._ops.route import route
 from moe_jax._parallel.config import Parallel
 from moe_jax._quant.array import QuantizedArray
-from moe_jax._quant.convert import dequantize, quantize
 from moe_jax._quant.format import WeightFormat
-from moe_jax._quant.variables import Frozen
-from moe_jax._route import route
-from moe_jax._rule import RoutingRule
+from moe_jax._routing.balancing import Aux, update_selection_bias
+from moe_jax._routing.rule import RoutingRule
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Aux",

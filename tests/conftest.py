@@ -3,7 +3,7 @@ import contextlib
 import hypothesis
 import pytest
 
-from moe_jax._warnings import warn_once
+from moe_jax._base.context import warn_once
 from tests.support.targets import TARGETS, interpreted, triton_interpreted
 
 hypothesis.settings.register_profile(

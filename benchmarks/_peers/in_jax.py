@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import moe_jax
-from moe_jax._instruments import Activation, resolve_activation
+from moe_jax._benchmarking.instruments import Activation, resolve_activation
 
 type RaggedDot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 

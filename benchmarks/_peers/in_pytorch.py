@@ -18,7 +18,7 @@ from benchmarks._peers.in_jax import Fused
 from benchmarks._problems import devices
 from benchmarks._problems.layer import Route, Workload
 from benchmarks._results.result import NotSupportedError
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 MODULES = {"pytorch": "grouped_mm", "humming": "humming_gemm"}
 # Run as a folder, it imports nothing called `benchmarks`, and hides none of PyTorch's packages.

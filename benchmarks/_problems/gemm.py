@@ -13,7 +13,7 @@ from jax import lax
 from benchmarks import _values as values
 from benchmarks._problems.problem import Problem, as_weights, dtype_of_rows
 from benchmarks._values import checked, whole
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 GROUP_SIZES = "equal", "uniform", "skewed"
 LAYOUTS = "kn", "nk"

@@ -16,7 +16,7 @@ from benchmarks._problems.problem import FORMATS, Problem, as_weights, dtype_of_
 from benchmarks._problems.routings import UNIFORM, Routing
 from benchmarks._results.result import Value
 from benchmarks._values import checked, whole
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 type Route = tuple[jax.Array, jax.Array | None]
 

@@ -10,7 +10,7 @@ from benchmarks._problems.layer import PARTS, Entry, Workload
 from benchmarks._problems.problem import DTYPES
 from benchmarks._problems.routings import BUILT_IN, UNIFORM, Routing
 from benchmarks._values import sizes, words
-from moe_jax._instruments import ACTIVATIONS, MATMULS, STRATEGIES
+from moe_jax._benchmarking.instruments import ACTIVATIONS, MATMULS, STRATEGIES
 
 _IN_PRESET = "experts", "top_k", "hidden", "intermediate", "activation"
 PRESETS: dict[str, tuple[int, int, int, int, str]] = {

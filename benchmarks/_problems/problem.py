@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import moe_jax
 from benchmarks._values import UsageError
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 FORMATS = {name: moe_jax.WeightFormat(name) for name in instruments.FORMATS} | {
     "int4_per_output": moe_jax.WeightFormat("int4", group_size=None),

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 BUILT_IN = "uniform", "balanced", "skewed"
 

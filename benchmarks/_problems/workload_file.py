@@ -13,7 +13,7 @@ from benchmarks._problems.layer import PARTS, Entry, Workload
 from benchmarks._problems.problem import DTYPES
 from benchmarks._problems.routings import BUILT_IN, UNIFORM, Routing
 from benchmarks._values import UsageError, plain, whole
-from moe_jax._instruments import ACTIVATIONS, MAX_EXPERTS, MAX_ROWS
+from moe_jax._benchmarking.instruments import ACTIVATIONS, MAX_EXPERTS, MAX_ROWS
 
 MAX_BYTES = 2**26
 _COMMON = "gelu", "relu", "silu", "swiglu", "geglu", "clamped_swiglu", "relu2"

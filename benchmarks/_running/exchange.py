@@ -17,7 +17,7 @@ from benchmarks._results.result import Result
 from benchmarks._results.table import Table
 from benchmarks._running.method import attempt
 from benchmarks._values import UsageError, checked, whole
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 ROUTINGS = {"static": "balanced", "uniform": "uniform", "skewed": "skewed"}
 

@@ -19,7 +19,7 @@ from benchmarks._problems.problem import FORMATS, require_one_sound
 from benchmarks._results.result import OURS, Result
 from benchmarks._results.table import Table
 from benchmarks._running.method import Method, our_row
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 type Multiply = Callable[[jax.Array, Any, jax.Array], jax.Array]  # Of A, B and the groups' sizes.
 

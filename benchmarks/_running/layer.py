@@ -15,7 +15,7 @@ from benchmarks._results import table
 from benchmarks._results.result import OURS, ROUTER, Result
 from benchmarks._running import method
 from benchmarks._running.layer_case import Case
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 _BASELINES = *in_jax.NAMES, *in_pytorch.MODULES
 _SHOWN = (
@@ -86,7 +86,7 @@ def _variants(entry: Entry, tokens: int, name: str) -> list[instruments.Variant]
         backend = _backend_for(entry, name)
     except ValueError as error:
         return [instruments.Variant(obstacle=str(error))]
-    if backend not in instruments.TILED_BACKENDS or entry.is_on_mesh:
+    if backend not in instruments.TUNABLE or entry.is_on_mesh:
         return [instruments.Variant(backend)]
     return list(entry.share.in_library.variants(backend, tokens, entry.chosen, values.require_size))
 
@@ -94,7 +94,7 @@ def _variants(entry: Entry, tokens: int, name: str) -> list[instruments.Variant]
 def _backend_for(entry: Entry, name: str) -> str:
     """Raises `ValueError` if moe-jax cannot run the entry."""
     backend = entry.share.in_library.backend(name)
-    is_tiled, is_split = backend in instruments.TILED_BACKENDS, entry.part != "layer"
+    is_tiled, is_split = backend in instruments.TUNABLE, entry.part != "layer"
     is_training = entry.workload.is_training
     if entry.chosen and not is_tiled:
         raise ValueError(f"the {backend} back end has no tactics")

@@ -14,7 +14,7 @@ from benchmarks._peers import in_jax, in_pytorch
 from benchmarks._problems.layer import RULE, Entry, Route, Workload
 from benchmarks._results.result import NotSupportedError, Result
 from benchmarks._running.method import Method
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 type Layer = Callable[..., jax.Array]  # Takes x, ids, routing weights, and matrices.
 

@@ -14,7 +14,7 @@ from benchmarks._flags import Flag, Options
 from benchmarks._problems import devices
 from benchmarks._problems.problem import dtype_of_rows
 from benchmarks._results.result import OURS, Limits, Result
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 FLAGS = {
     "backend": Flag("auto", "moe-jax's back end.", values.word(instruments.BACKENDS)),

@@ -9,8 +9,8 @@ from benchmarks._problems.layer import Entry
 from benchmarks._results.result import Result
 from benchmarks._results.table import Table
 from benchmarks._values import UsageError
-from moe_jax import _instruments as instruments
 from moe_jax import tuning
+from moe_jax._benchmarking import instruments
 
 
 def run(options: Options, entries: Sequence[Entry]) -> int:

@@ -1,4 +1,4 @@
-"""The Pallas kernels for H100 and H200."""
+"""The Pallas kernels for H100 and H200. Mosaic GPU is imported only when they are needed."""
 
 import functools
 from typing import Any
@@ -6,68 +6,56 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-import pallas_kernels as kernels
-from moe_jax._backends import xla
 from moe_jax._backends.problem import Problem
-from moe_jax._backends.tiled import Kernels, Stages, shared_obstacle
-from moe_jax._device import current_device
-from moe_jax._promotion import with_standard_promotion
-from moe_jax._rule import RoutingRule
+from moe_jax._backends.tiled.backend import TiledBackend
+from moe_jax._base.context import with_standard_promotion
+from moe_jax._base.device import current_device
+from moe_jax._routing.rule import SCORES, RoutingRule, weights_of
+from pallas_kernels.contract import Kernels
+
+_WIDTH_STEP = 64  # wgmma's height, and the depth of a pipeline step.
 
 
-def obstacle(problem: Problem) -> str | None:
-    device = current_device()
-    if device.hopper is None:
-        return f"the kernels need an H100 or H200 (compute capability 9.0), not {device.name}"
-    if reason := shared_obstacle(problem, ("bfloat16", "float16")):
-        return reason
-    if problem.widens_result:
-        return "the kernels give a bfloat16 result for bfloat16 operands, not a float32 one"
-    for name, width in problem.widths.items():
-        if width % kernels.CHUNK:
-            return f"the kernels need {name} to be a multiple of {kernels.CHUNK}, not {width}"
-    return None
+class Hopper(TiledBackend):
+    name = "hopper"
+    dtypes = "bfloat16", "float16"
 
+    def obstacle(self, problem: Problem) -> str | None:
+        if not (device := current_device()).is_hopper:
+            return f"the kernels need an H100 or H200 (compute capability 9.0), not {device.name}"
+        if reason := super().obstacle(problem):
+            return reason
+        if problem.widens_result:
+            return "the kernels give a bfloat16 result for bfloat16 operands, not a float32 one"
+        for name, width in problem.widths.items():
+            if width % _WIDTH_STEP:
+                return f"the kernels need {name} to be a multiple of {_WIDTH_STEP}, not {width}"
+        return None
 
-def current_kernels(dtype: DTypeLike) -> Kernels:
-    """bfloat16 and float16 share one set of kernels."""
-    return _kernels_on(current_device().hopper)
+    def kernels(self, dtype: DTypeLike) -> Kernels:
+        from pallas_kernels.hopper import kernels_for
 
+        return kernels_for(current_device().gpu)
 
-@functools.cache
-def _kernels_on(gpu: kernels.Gpu) -> Kernels:
-    def bound(function: Any) -> Any:
-        return functools.partial(function, gpu=gpu)
-
-    return Kernels(
-        backend="hopper",
-        gpu=gpu,
-        fused_roundings=("block", "mx"),
-        takes_one_token=True,
-        sort_by_expert=bound(kernels.sort_by_expert),
-        quantize_rows=kernels.quantize_rows,
-        tiled_matmul=bound(kernels.tiled_matmul),
-        combine=kernels.combine,
-        matmul_and_save=bound(kernels.matmul_and_save),
-        activation_gradient=bound(kernels.activation_gradient),
-        weight_gradient=bound(kernels.weight_gradient),
-    )
-
-
-_stages = Stages(current_kernels)
-apply_experts, grouped_matmul = _stages.apply_experts, _stages.grouped_matmul
-job_of, run = _stages.job_of, _stages.run
+    def route(
+        self, logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
+    ) -> tuple[jax.Array, jax.Array]:
+        return _route(logits, bias, top_k, rule)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def route(
+def _route(
     logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
 ) -> tuple[jax.Array, jax.Array]:
-    return kernels.top_k_gating(
+    from pallas_kernels.hopper.gating import top_k_gating
+
+    score = SCORES[rule.score]
+    return top_k_gating(
         logits,
         bias,
         top_k=top_k,
-        score=rule.score,
+        log=score.in_kernel or score.log,
+        is_shared=score.is_shared,
         normalize=bool(rule.normalize),
         num_groups=rule.num_groups,
         top_groups=rule.top_groups,
@@ -75,10 +63,10 @@ def route(
     )
 
 
-@route.defjvp
+@_route.defjvp
 @with_standard_promotion
 def _route_jvp(top_k: int, rule: RoutingRule, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """Once the ids are chosen, the weights are a plain function of the logits."""
-    ids, weights = route(*primals, top_k, rule)
-    _, change = jax.jvp(lambda logits: xla.weights_of(logits, ids, rule), primals[:1], tangents[:1])
+    ids, weights = _route(*primals, top_k, rule)
+    _, change = jax.jvp(lambda logits: weights_of(logits, ids, rule), primals[:1], tangents[:1])
     return (ids, weights), (jax.custom_derivatives.zero_from_primal(ids), change)

@@ -1,13 +1,13 @@
 """What decides whether a back end can run a call."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax._experts import MATRICES, Experts
+from moe_jax._experts.weights import MATRICES, Experts
 from moe_jax._quant.array import Matrix, QuantizedArray, format_of
 from moe_jax._quant.format import WeightFormat
 
@@ -20,6 +20,7 @@ class Problem:
     dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of unquantised arrays.
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the matrices.
     formats: Mapping[str, WeightFormat | None] = dataclasses.field(default_factory=dict)
+    arrays: Collection[str] = ()  # The fields of `Experts` that are set.
     widens_result: bool = False  # Whether bfloat16 operands are to give a float32 result.
 
 
@@ -31,6 +32,7 @@ def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
         {"x": jnp.dtype(dtype).name} | _plain_dtypes(**matrices),
         {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
         {name: _kernel_format(w) for name, w in matrices.items()},
+        [name for name, array in vars(experts).items() if array is not None],
     )
 
 

@@ -6,26 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._activations import Activation
-from moe_jax._backends.problem import Problem
-from moe_jax._experts import Experts, up_projections
+from moe_jax._backends.base import Backend, Recipe, Routed
+from moe_jax._experts.activations import Activation
+from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.array import Matrix, operands
-from moe_jax._rule import RoutingRule
-
-
-def obstacle(problem: Problem) -> str | None:
-    return None
+from moe_jax._routing.rule import RoutingRule, log_scores
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def route(
     logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
 ) -> tuple[jax.Array, jax.Array]:
-    log_scores = (jax.nn.log_softmax if rule.score == "softmax" else jax.nn.log_sigmoid)(logits)
+    logs = log_scores(logits, rule)
     if bias is None and rule.top_groups == rule.num_groups:
         merit = logits
     else:
-        merit = jnp.exp(log_scores) + (0 if bias is None else bias)
+        merit = jnp.exp(logs) + (0 if bias is None else bias)
     merit = jnp.nan_to_num(merit, nan=-jnp.inf)
 
     groups = merit.reshape(len(merit), rule.num_groups, -1)
@@ -34,7 +30,7 @@ def route(
     allowed = jnp.where((group_rank < rule.top_groups)[..., None], groups, -jnp.inf)
     ids = jnp.argsort(-allowed.reshape(merit.shape))[:, :top_k].astype(jnp.int32)
 
-    chosen = log_scores[jnp.arange(len(ids))[:, None], ids]
+    chosen = logs[jnp.arange(len(ids))[:, None], ids]
     return ids, rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
 
 
@@ -54,16 +50,9 @@ def mlp(
     return _linear(hidden, expert.w_down, expert.b_down)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def apply_experts(
-    x: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array | None,
-    experts: Experts,
-    activation: Activation,
-    weight_input: bool,
-    live_share: float,
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=2)
+def apply_experts(routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array:
+    (x, ids, weights), activation = routed, recipe.activation
     slot_weights = jnp.ones(ids.shape, jnp.float32) if weights is None else weights
 
     @jax.checkpoint  # Or the gradient would hold every token's activations for every expert.
@@ -76,7 +65,7 @@ def apply_experts(
         def on_tokens(uses: jax.Array, scale: jax.Array | float = 1.0) -> jax.Array:
             return jnp.where(uses, mlp(jnp.where(uses, x, 0), expert, activation, scale), 0)
 
-        if weight_input:
+        if recipe.weight_input:
             for j in range(ids.shape[1]):
                 y += on_tokens(chosen[:, j, None], weight[:, j, None])
         else:
@@ -104,3 +93,10 @@ def grouped_matmul(
 
     zeros = jnp.zeros_like(lhs, jnp.float32, shape=(len(lhs), rhs.shape[2]))
     return lax.scan(fill_group, zeros, (starts[:-1], starts[1:], rhs))[0].astype(dtype)
+
+
+class Reference(Backend):
+    name = "reference"
+    route = staticmethod(route)
+    apply_experts = staticmethod(apply_experts)
+    grouped_matmul = staticmethod(grouped_matmul)

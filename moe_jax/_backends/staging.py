@@ -15,8 +15,15 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from moe_jax._device import Device, assume_device, current_device, is_device_assumed, lowered_for
-from moe_jax._promotion import with_standard_promotion
+from moe_jax._backends.base import Backend
+from moe_jax._base.context import with_standard_promotion
+from moe_jax._base.device import (
+    Device,
+    assume_device,
+    current_device,
+    is_device_assumed,
+    lowered_for,
+)
 
 # Takes a function of rows, and rows with a leading axis more. Does what `vmap` would, in one call.
 type Fold = Callable[[Callable[[Any], Any], Any], Any]
@@ -53,8 +60,8 @@ class Staged:
     """`function(choose(), rows, shared)`. Neither function may close over a traced array."""
 
     target: Target
-    choose: Callable[[], str]  # The back end, for the current device.
-    function: Callable[[str, Any, Any], Any]
+    choose: Callable[[], Backend]  # The back end, for the current device.
+    function: Callable[[Backend, Any, Any], Any]
     fold: Fold = end_to_end
 
     def __call__(self, rows: Any, shared: Any) -> Any:
@@ -68,7 +75,7 @@ class Staged:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
     staged: Staged
-    backend: str
+    backend: Backend
     tree: Any
 
     def __call__(self, *leaves: jax.Array) -> Any:
@@ -76,7 +83,7 @@ class _Call:
         return self.staged.target.run(self.staged.function, self.backend, *arguments)
 
     def __repr__(self) -> str:
-        return self.backend
+        return self.backend.name
 
     def at_lowering(self, context: Any) -> "_Call":
         """This call, for the device that the program turns out to be for."""
@@ -88,10 +95,8 @@ class _Call:
         device = dataclasses.replace(device, is_for_export=module.lowering_parameters.for_export)
         target = dataclasses.replace(target, device=device)
         backend = target.run(self.staged.choose)
-        is_portable = backend in ("xla", "reference")
-        if backend == self.backend and (
-            is_portable or device.name == self.staged.target.device.name
-        ):
+        suits_device = not backend.has_tactics or device.name == self.staged.target.device.name
+        if backend is self.backend and suits_device:
             return self
         return _Call(dataclasses.replace(self.staged, target=target), backend, self.tree)
 
@@ -148,7 +153,7 @@ def _refuse_another_backend(context: Any, value: Any, *, call: _Call) -> list[An
         return [value]
     traced_for, device = call.staged.target.device, final.staged.target.device
     if device.is_for_export and device.name == traced_for.name:
-        raise ValueError(f"moe_jax cannot export this on {call.backend!r}: {EXPORT_ADVICE}.")
+        raise ValueError(f"moe_jax cannot export this on {call.backend.name!r}: {EXPORT_ADVICE}.")
     raise ValueError(
         f"This gradient or vmap of moe_jax was traced for {traced_for.name}, but the program is "
         f"for {device.name}, which needs other kernels. Trace it under jax.set_mesh or "

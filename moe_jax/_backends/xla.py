@@ -7,30 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._activations import Activation
-from moe_jax._backends.problem import Problem
+from moe_jax._backends.base import Backend, Recipe, Routed
 from moe_jax._backends.xla_loop import map_tiles
-from moe_jax._experts import Experts, up_projections
-from moe_jax._indexing import from_each_row, place, take
+from moe_jax._base.indexing import place, take
+from moe_jax._experts.activations import Activation
+from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.array import Matrix, common_dtype, operands, rounds_activations
-from moe_jax._rule import RoutingRule
-from pallas_kernels import busy_expert_rows, members_of_tiles, table_from_sizes
+from moe_jax._routing.rule import RoutingRule, log_scores, weights_of
+from pallas_kernels.contract import busy_expert_rows, members_of_tiles, table_from_sizes
 
 _MAX_TILE_ROWS = 512
-
-
-def obstacle(problem: Problem) -> str | None:
-    return None
-
-
-def log_scores(logits: jax.Array, rule: RoutingRule) -> jax.Array:
-    """Logarithms, so that scores which underflow can still be normalised."""
-    return jax.nn.log_softmax(logits) if rule.score == "softmax" else jax.nn.log_sigmoid(logits)
-
-
-def weights_of(logits: jax.Array, ids: jax.Array, rule: RoutingRule) -> jax.Array:
-    chosen = from_each_row(log_scores(logits, rule), ids)
-    return rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
 
 
 def _rankable(merit: jax.Array) -> jax.Array:
@@ -101,26 +87,19 @@ def _cut_into_tiles(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def apply_experts(
-    x: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array | None,
-    experts: Experts,
-    activation: Activation,
-    weight_input: bool,
-    live_share: float,
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=2)
+def apply_experts(routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array:
+    (x, ids, weights), activation = routed, recipe.activation
     count, top_k = experts.num_experts, ids.shape[1]
     keys = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     _, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
     starts = jnp.bincount(keys + 1, length=count + 2)[:-1].cumsum(dtype=jnp.int32)
-    tile_experts, members, place_of_row = _cut_into_tiles(starts, ids.size, live_share)
+    tile_experts, members, place_of_row = _cut_into_tiles(starts, ids.size, recipe.live_share)
     pairs = take(pair_of_row, members, fill=-1)
     places = jnp.zeros_like(place_of_row).at[pair_of_row].set(place_of_row).reshape(ids.shape)
 
     scales = None
-    if weight_input and weights is not None:
+    if recipe.weight_input and weights is not None:
         scales, weights = take(weights.ravel(), pairs)[..., None], None
 
     def compute(tile: tuple[jax.Array, jax.Array | None], expert: Experts) -> jax.Array:
@@ -143,3 +122,10 @@ def grouped_matmul(
     groups, members, places = _cut_into_tiles(starts, len(lhs))
     results = map_tiles(lambda x, w: _linear(x, w).astype(dtype), groups, take(lhs, members), rhs)
     return take(results.reshape(members.size, -1), places)
+
+
+class Xla(Backend):
+    name = "xla"
+    route = staticmethod(route)
+    apply_experts = staticmethod(apply_experts)
+    grouped_matmul = staticmethod(grouped_matmul)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._promotion import with_standard_promotion
+from moe_jax._base.context import with_standard_promotion
 from moe_jax._quant.array import with_trained, without_frozen
-from pallas_kernels import vary_like
+from pallas_kernels.contract import vary_like
 
 type Compute = Callable[[Any, Any], jax.Array]
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_jax._checkpoints.files import listing, read_json
-from moe_jax._checkpoints.sources import Source
+from moe_jax._base import checks
+from moe_jax._checkpoints.files import Source, listing, read_json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,33 +27,23 @@ class Config:
         return dataclasses.replace(self, values={**self.values, **absent})
 
     def section(self, key: str) -> "Config":
-        values = self._checked(key, "an object", lambda value: isinstance(value, dict))
-        return Config(self.path, values, f"{self.prefix}{key}.")
+        return Config(self.path, self._checked(key, checks.mapping), f"{self.prefix}{key}.")
 
     def count(self, *synonyms: str, least: int = 1) -> int:
-        kind = "a positive integer" if least == 1 else f"an integer of at least {least}"
-        counts = {
-            self._checked(key, kind, lambda value: type(value) is int and value >= least)
-            for key in [key for key in synonyms if key in self] or synonyms[:1]
-        }
+        keys = [key for key in synonyms if key in self] or synonyms[:1]
+        counts = {self._checked(key, checks.count, least=least) for key in keys}
         if len(counts) > 1:
             raise ValueError(f"{' and '.join(synonyms)} in {self.path} must agree, but differ.")
         return counts.pop()
 
     def number(self, key: str) -> float:
-        return self._checked(
-            key, "a number", lambda value: type(value) in (int, float) and math.isfinite(value)
-        )
+        return self._checked(key, checks.number)
 
     def flag(self, key: str) -> bool:
-        return self._checked(key, "true or false", lambda value: isinstance(value, bool))
+        return self._checked(key, checks.flag)
 
     def integers(self, key: str) -> list[int]:
-        return self._checked(
-            key,
-            "a list of integers",
-            lambda value: isinstance(value, list) and all(type(item) is int for item in value),
-        )
+        return self._checked(key, checks.counts, least=0)
 
     def one_of(self, key: str, *options: Any) -> Any:
         value = self._required(key)
@@ -71,11 +60,12 @@ class Config:
             f"which load_layer does not support. {detail}"
         )
 
-    def _checked(self, key: str, kind: str, is_valid: Callable[[Any], bool]) -> Any:
-        if not is_valid(value := self._required(key)):
-            raise ValueError(
-                f"{self.prefix}{key} in {self.path} must be {kind}, but is {json.dumps(value)}."
-            )
+    def _checked(self, key: str, check: Callable[..., None], **options: Any) -> Any:
+        value = self._required(key)
+        try:
+            check(f"{self.prefix}{key} in {self.path}", value, **options)
+        except TypeError as error:  # The caller's arguments are fine: the file is damaged.
+            raise ValueError(*error.args) from None
         return value
 
     def _required(self, key: str) -> Any:

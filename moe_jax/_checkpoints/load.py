@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,24 +10,24 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from moe_jax import _checks
-from moe_jax._backends import BACKEND_NAMES
+from moe_jax._backends.choice import BACKEND_NAMES
+from moe_jax._base import checks
+from moe_jax._base.context import with_standard_promotion
 from moe_jax._checkpoints.block import Block
 from moe_jax._checkpoints.config import Config, read_config
 from moe_jax._checkpoints.encodings.methods import declared_encoding, undeclared_encoding
 from moe_jax._checkpoints.families import FAMILIES, Family
-from moe_jax._checkpoints.files import runs
+from moe_jax._checkpoints.files import open_source, runs
 from moe_jax._checkpoints.reader import Reader
-from moe_jax._checkpoints.sources import open_source
-from moe_jax._checkpoints.weights import Weights
-from moe_jax._experts import AXES, MATRICES
-from moe_jax._layer import MoE
+from moe_jax._checkpoints.tensors import Weights
+from moe_jax._experts.weights import AXES, MATRICES
+from moe_jax._layer.nnx_module import MoE
+from moe_jax._layer.parameters import NAMES
+from moe_jax._layer.settings import layout_of, sizes_of
+from moe_jax._layer.variables import QuantizedWeight
 from moe_jax._parallel.config import Parallel
-from moe_jax._parameters import NAMES
-from moe_jax._promotion import with_standard_promotion
-from moe_jax._quant.array import check_range, format_of
-from moe_jax._quant.variables import QuantizedWeight
-from moe_jax._settings import Settings
+from moe_jax._quant.array import format_of
+from moe_jax._quant.stacks import check_range
 
 _ROUTING = "w_router", "b_router", "shared_w_router"
 
@@ -41,6 +42,7 @@ def load_layer(
     parallel: Parallel | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
+    **settings: Any,
 ) -> MoE:
     """Loads one MoE block of a Hugging Face checkpoint. Needs the `checkpoints` extra.
 
@@ -57,15 +59,17 @@ def load_layer(
       parallel: As for `MoE`. Each device gets only its shard of the experts.
       revision: A branch, tag or commit of the Hub repository.
       token: A Hub access token; by default, the one that huggingface_hub has saved.
+      **settings: Any other setting of `MoE` that the checkpoint leaves open, such as
+        `router_dtype`.
 
     Raises:
       OSError: A file is missing or cannot be fetched.
       ValueError: The checkpoint is damaged or unsupported, or has no such layer.
     """
-    _checks.count("layer", layer, least=0)
-    _checks.choice("backend", backend, BACKEND_NAMES)
+    checks.count("layer", layer, least=0)
+    checks.choice("backend", backend, BACKEND_NAMES)
     if dtype is not None:
-        _checks.float_dtype("dtype", dtype)
+        checks.float_dtype("dtype", dtype)
 
     # Whatever config.json can rule out is ruled out before any weights are fetched.
     files = open_source(source, revision, token)
@@ -73,7 +77,7 @@ def load_layer(
     family = config.choice("model_type", FAMILIES)
     _check_layer(layer, family, config)
     encoding = declared_encoding(config)
-    module = _empty_module(family, config, backend, parallel)
+    module = _empty_module(family, config, settings | {"backend": backend, "parallel": parallel})
 
     block = Block(Weights(files), family, layer)
     reader = Reader(block, encoding or undeclared_encoding(files, block), module.num_experts)
@@ -107,28 +111,27 @@ def _check_layer(layer: int, family: Family, config: Config) -> None:
     raise ValueError(f"{cause} The MoE layers are: {runs(moe_layers)}.")
 
 
-def _empty_module(family: Family, config: Config, backend: str, parallel: Parallel | None) -> MoE:
+def _empty_module(family: Family, config: Config, settings: Mapping[str, Any]) -> MoE:
     """A module whose parameters are only shapes, so that no random weights are drawn."""
     arguments = family.arguments(config)
+    if fixed := sorted(settings.keys() & {*arguments, "weight_format", "param_dtype"}):
+        raise TypeError(f"The checkpoint decides {fixed[0]}, so load_layer does not take it.")
 
-    def build(parallel: Parallel | None) -> MoE:
-        return nnx.eval_shape(
-            lambda: MoE(**arguments, backend=backend, parallel=parallel, rngs=nnx.Rngs(0))
-        )
+    def build(**settings: Any) -> MoE:
+        return nnx.eval_shape(lambda: MoE(**arguments, **settings, rngs=nnx.Rngs(0)))
 
     try:
-        module = build(None)
+        build()
     except ValueError as error:
         raise ValueError(f"{config.path} describes no valid layer: {error}") from error
-    # Apart, since a mesh that does not fit is no fault of the file's.
-    return module if parallel is None else build(parallel)
+    return build(**settings)  # Apart, since a mesh that does not fit is no fault of the file's.
 
 
 def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
     variables = {name: held for name in NAMES if (held := getattr(module, name)) is not None}
     places = {name: reader.locate(name, variable.shape) for name, variable in variables.items()}
     is_quantized = reader.are_quantized([matrix for name in MATRICES for matrix in places[name]])
-    layout = Settings.of(module).layout
+    layout = layout_of(module)
     for name, pieces in places.items():
         place = functools.partial(_place, module, name)
         if is_quantized and name in MATRICES:
@@ -156,10 +159,9 @@ def _dtype_for(name: str, wanted: DTypeLike | None) -> DTypeLike | None:
 
 def _place(module: MoE, name: str, stack: Any) -> Any:
     """Moves one of the routed experts' parameters from the host to its devices."""
-    settings = Settings.of(module)
-    if (layout := settings.layout) is None:
+    if (layout := layout_of(module)) is None:
         return jax.device_put(stack)
-    layout.check(settings.sizes, format_of(stack))
+    layout.check(sizes_of(module), format_of(stack))
     mesh = layout.parallel.mesh or jax.sharding.get_mesh()
 
     def shard(array: Any, spec: jax.P) -> jax.Array:

@@ -1,7 +1,8 @@
 """Reading the layer's parameters from a block, one matrix at a time so that little else is held."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,15 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from moe_jax._checkpoints.block import Block
+from moe_jax._checkpoints.block import Block, Stored
 from moe_jax._checkpoints.encodings.base import Encoding
 from moe_jax._checkpoints.encodings.fp8 import input_scale_of
-from moe_jax._checkpoints.stacking import Place, stack_on_device
-from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import DTYPES, FLOATS
-from moe_jax._experts import AXES
+from moe_jax._experts.weights import AXES
 from moe_jax._quant.array import QuantizedArray
-from moe_jax._quant.convert import dequantize
+from moe_jax._quant.stacks import dequantize_array
+
+_ALIGNMENT = 64  # On a CPU, JAX adopts an array that is aligned like this, and copies any other.
+
+type Place = Callable[[Any], Any]  # Moves a pytree of host arrays to their devices.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Reader:
         """In Flax's order. Only routed experts can stay quantised, so others are dequantised."""
         first = pieces[0]
         if not first.is_float and len(first.shape) == 2:
-            return jnp.asarray(dequantize(self._decode(first)), dtype)
+            return jnp.asarray(dequantize_array(first.parameter, self._decode(first)), dtype)
         if dtype is None:
             stored = {DTYPES.get(piece.tensor("weight").dtype, np.float32) for piece in pieces}
             dtype = jnp.result_type(*stored)
@@ -105,3 +108,22 @@ class Reader:
 
     def _name(self, stored: Stored) -> str:
         return self.block.prefix + stored.name_of(*self._main_members)
+
+
+def stack_on_device[T](read: Callable[[T], Any], experts: Sequence[T], place: Place) -> Any:
+    """Stacks the pytrees that `read` gives, holding only one of them at a time."""
+    stacks: list[np.ndarray] = []
+    for index, expert in enumerate(experts):
+        leaves, structure = jax.tree.flatten(read(expert))
+        stacks = stacks or [_aligned((len(experts), *leaf.shape), leaf.dtype) for leaf in leaves]
+        for stack, leaf in zip(stacks, leaves, strict=True):
+            stack[index] = leaf
+    # Waiting frees the host's copy before the next stack is read.
+    return jax.block_until_ready(place(jax.tree.unflatten(structure, stacks)))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

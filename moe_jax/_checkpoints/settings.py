@@ -3,9 +3,9 @@
 from collections.abc import Container
 from typing import Any
 
-from moe_jax._activations import ClampedSwiGLU
 from moe_jax._checkpoints.config import Config
-from moe_jax._rule import RoutingRule
+from moe_jax._experts.activations import ClampedSwiGLU
+from moe_jax._routing.rule import RoutingRule
 
 # From transformers' `hidden_act`. Its plain "gelu" is the erf form, which "geglu" is not.
 _GATED_ACTIVATIONS = {

@@ -4,7 +4,7 @@ import dataclasses
 
 from jax.sharding import AbstractMesh, Mesh
 
-from moe_jax import _checks
+from moe_jax._base import checks
 from moe_jax._parallel.dispatch import STRATEGIES
 
 type AxisNames = str | tuple[str, ...] | None
@@ -47,9 +47,9 @@ class Parallel:
     def __post_init__(self) -> None:
         if not isinstance(self.mesh, Mesh | AbstractMesh | None):
             raise TypeError(f"mesh must be a jax.sharding.Mesh or None, but got {self.mesh!r}.")
-        _checks.choice("dispatch", self.dispatch, ("auto", *STRATEGIES))
+        checks.choice("dispatch", self.dispatch, ("auto", *STRATEGIES))
         if self.capacity_factor is not None:
-            _checks.number("capacity_factor", self.capacity_factor)
+            checks.number("capacity_factor", self.capacity_factor)
             if self.capacity_factor <= 0:
                 raise ValueError(
                     f"capacity_factor must be positive, but got {self.capacity_factor}."

@@ -9,8 +9,8 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 
-from moe_jax import _checks
-from moe_jax._experts import AXES, MATRICES
+from moe_jax._base import checks
+from moe_jax._experts.weights import AXES, MATRICES
 from moe_jax._parallel.config import ROLES, Parallel, axes_for
 from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
 from moe_jax._quant.format import WeightFormat, scheme_of
@@ -30,7 +30,7 @@ class Layout:
 
     @classmethod
     def of(cls, parallel: Parallel) -> Self:
-        _checks.instance("parallel", parallel, Parallel)
+        checks.instance("parallel", parallel, Parallel)
         ambient = jax.sharding.get_abstract_mesh()
         mesh = ambient if parallel.mesh is None or ambient.manual_axes else parallel.mesh
         if mesh.empty:
@@ -48,7 +48,7 @@ class Layout:
         for role in ROLES:
             names = axes_for(parallel, role)
             for name in names:
-                _checks.choice(role, name, mesh.axis_names)
+                checks.choice(role, name, mesh.axis_names)
             in_order = tuple(sorted(names, key=mesh.axis_names.index))
             if names != in_order:  # Some collectives take axes in no other order.
                 raise ValueError(f"{role} must be in the mesh's order, {in_order}, not {names}.")

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from moe_jax._experts import AXES, MATRICES, Experts, cast_experts, whole_sizes
+from moe_jax._backends.base import Routed
+from moe_jax._experts.weights import AXES, MATRICES, Experts, cast_experts, whole_sizes
 from moe_jax._parallel.dispatch import STRATEGIES, choose_strategy
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed
+from moe_jax._parallel.dispatch.exchange import Exchange
 from moe_jax._parallel.layout import Layout, each_split
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._quant.array import Matrix, QuantizedArray, format_of, is_quantized
 from moe_jax._quant.format import scheme_of
-from moe_jax._quant.schemes import RowRounding
-from pallas_kernels import vary_like
+from moe_jax._quant.rounding import RowRounding
+from pallas_kernels.contract import vary_like
 
 # The one-device pipeline. The last argument is the share of the pairs that is likely to be live.
 type Pipeline = Callable[[Routed, Experts, float], jax.Array]

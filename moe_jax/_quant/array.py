@@ -10,14 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax import _checks
-from moe_jax._promotion import with_standard_promotion
+from moe_jax._base import checks
+from moe_jax._base.context import with_standard_promotion
 from moe_jax._quant.format import WeightFormat, scheme_of
-from moe_jax._quant.rounding import E2M1, E8M0_BIAS, activation_codes
+from moe_jax._quant.rounding import activation_codes
 from moe_jax._quant.schemes import Parts
 
 ARRAY_FIELDS = "codes", "scales", "zero_points", "global_scale", "input_scale"
-_LEAST_FLOAT16, _MOST_FLOAT16 = 2**-14, 65_504  # With all of its precision.
 
 
 @jax.tree_util.register_dataclass
@@ -162,8 +161,8 @@ def rounds_activations(w: Matrix) -> bool:
 def checked_matrix(name: str, value: Any) -> Matrix:
     """A float array, or a `QuantizedArray` whose arrays are what its format calls for."""
     if not isinstance(value, QuantizedArray):
-        return _checks.floats(name, value)
-    _checks.instance(f"{name}.format", value.format, WeightFormat)
+        return checks.floats(name, value)
+    checks.instance(f"{name}.format", value.format, WeightFormat)
     if value.ndim < 2 or 0 in value.shape[-2:]:
         raise ValueError(
             f"{name}.codes must have shape [..., blocks, N, words], not {value.codes.shape}."
@@ -178,28 +177,6 @@ def checked_matrix(name: str, value: Any) -> Matrix:
                 f"{expected}, but got {found}."
             )
     return jax.tree.map(jnp.asarray, value)
-
-
-def check_range(name: str, w: QuantizedArray) -> None:
-    """Raises if the kernels would decode `w` into 16-bit floats that cannot hold it.
-
-    Other formats' scales, and those of whole columns, are applied to the float32 sums.
-    """
-    if isinstance(w.scales, jax.core.Tracer) or w.format.group_size is None or not w.scales.size:
-        return
-    if w.format.name == "int4":
-        largest = float(jnp.abs(w.scales).max()) * (15 if w.format.zero_point else 8)
-    elif w.format.name in ("mxfp4", "mxfp4_fp8"):
-        largest = E2M1.largest * 2.0 ** (int(w.scales.max()) - E8M0_BIAS)
-    else:
-        return
-    # Zeros are given the least scale that there is.
-    if not (largest < 2**-120 or _LEAST_FLOAT16 <= largest <= _MOST_FLOAT16):
-        raise ValueError(
-            f"The kernels decode {w.format.name} into 16 bits, so its largest value must lie "
-            f"between {_LEAST_FLOAT16:.1e} and {_MOST_FLOAT16:,}, but the scales of {name} reach "
-            f"{largest:.1e}. Rescale the weights, or use nvfp4, int8 or fp8."
-        )
 
 
 def _describe(array: jax.Array | None, stack: tuple[int, ...]) -> str:

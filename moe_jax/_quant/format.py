@@ -3,10 +3,8 @@
 import dataclasses
 from types import EllipsisType
 
-from moe_jax import _checks
-from moe_jax._quant.schemes import INT4, SCHEMES, Scheme
-
-_INT4_GROUP_SIZES = 32, 64, 128, None
+from moe_jax._base import checks
+from moe_jax._quant.schemes import SCHEMES, Scheme
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,28 +29,25 @@ class WeightFormat:
     input_scale: bool = False
 
     def __post_init__(self) -> None:
-        _checks.choice("The weight format", self.name, SCHEMES)
-        _checks.flag("zero_point", self.zero_point)
-        _checks.flag("input_scale", self.input_scale)
-        own_size = SCHEMES[self.name].block[0]
+        checks.choice("The weight format", self.name, SCHEMES)
+        checks.flag("zero_point", self.zero_point)
+        checks.flag("input_scale", self.input_scale)
+        scheme = SCHEMES[self.name]
+        own_size = scheme.coding.group
         if self.group_size is ...:
             object.__setattr__(self, "group_size", own_size)
         elif self.group_size is not None:
-            _checks.count("group_size", self.group_size)
-        sizes = _INT4_GROUP_SIZES if self.name == "int4" else (own_size,)
+            checks.count("group_size", self.group_size)
+        sizes = scheme.group_sizes or (own_size,)
         if self.group_size not in sizes:
             raise ValueError(
                 f"For {self.name}, group_size must be {' or '.join(map(str, sizes))}, "
                 f"but got {self.group_size}."
             )
-        if self.zero_point and self.name != "int4":
-            raise ValueError(
-                f"Only int4 has zero points, but zero_point=True came with {self.name}."
-            )
-        if self.input_scale and self.name != "fp8":
-            raise ValueError(
-                f"Only fp8 has static input scales, but input_scale=True came with {self.name}."
-            )
+        if self.zero_point and not scheme.encode_with_zero_points:
+            raise ValueError(f"{self.name} has no zero points, but got zero_point=True.")
+        if self.input_scale and not scheme.takes_input_scale:
+            raise ValueError(f"{self.name} has no static input scales, but got input_scale=True.")
 
 
 type FormatLike = str | WeightFormat
@@ -65,10 +60,9 @@ def resolve_format(weight_format: FormatLike | None) -> WeightFormat | None:
 
 
 def scheme_of(weight_format: WeightFormat) -> Scheme:
+    """With the format's options filled in."""
     scheme = SCHEMES[weight_format.name]
     assert not isinstance(weight_format.group_size, EllipsisType)
-    return dataclasses.replace(
-        scheme,
-        block=(weight_format.group_size, scheme.block[1]),
-        encode=INT4.encode_with_zero_points if weight_format.zero_point else scheme.encode,
-    )
+    coding = dataclasses.replace(scheme.coding, group=weight_format.group_size)
+    encode = scheme.encode_with_zero_points if weight_format.zero_point else None
+    return dataclasses.replace(scheme, coding=coding, encode=encode or scheme.encode)

@@ -1,13 +1,16 @@
-"""Rounding to small floats, in float32 arithmetic.
+"""Rounding to small floats, in float32 arithmetic, with a scale for each block of a matrix.
 
 XLA may drop a cast to a narrow type that is followed by a cast back. It cannot drop this.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from pallas_kernels.contract import FP8_BLOCK, MX_BLOCK, Rounding
 
 _FLOAT32_BIAS, _FLOAT32_MANTISSA_BITS = 127, 23
 E8M0_BIAS, E8M0_NAN = 127, 255
@@ -71,3 +74,52 @@ def activation_codes(x: jax.Array, scales: jax.Array) -> jax.Array:
     """
     quotients = lax.reduce_precision(x / scales, 8, _FLOAT32_MANTISSA_BITS - 5)
     return E4M3.round(quotients)
+
+
+type Block = tuple[int | None, int | None]  # None spans the whole axis; a last block may be short.
+
+
+def block_max(matrix: jax.Array, block: Block) -> jax.Array:
+    """The largest value in each block, or zero if that is larger."""
+    height, width = _sizes(block, matrix.shape)
+    rows, columns = matrix.shape
+    padded = jnp.pad(matrix, ((0, -rows % height), (0, -columns % width)))
+    return padded.reshape(len(padded) // height, height, -1, width).max((1, 3), initial=0)
+
+
+def spread(per_block: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:
+    """Repeats each block's value over the block."""
+    height, width = _sizes(block, shape)
+    return per_block.repeat(height, 0).repeat(width, 1)[: shape[0], : shape[1]]
+
+
+def _sizes(block: Block, shape: tuple[int, ...]) -> tuple[int, int]:
+    return block[0] or shape[0], block[1] or shape[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowRounding:
+    """Rounds float32 rows [T, K] to e4m3, with a scale for each `width` values or for all."""
+
+    rule: Rounding
+
+    @property
+    def width(self) -> int | None:
+        return {"row": None, "block": FP8_BLOCK, "mx": MX_BLOCK}[self.rule]
+
+    def encode(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The codes' values, and the scales."""
+        block = 1, self.width
+        largest = block_max(jnp.abs(x), block)
+        if self.rule == "mx":
+            exponents = E4M3.shared_exponent(largest)
+            codes = E4M3.round(x * spread(power_of_two(-exponents), block, x.shape))
+            return codes, power_of_two(exponents)
+        scales = scale_for(largest, E4M3.largest)
+        return activation_codes(x, spread(scales, block, x.shape)), scales
+
+    def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
+        return codes * spread(scales, (1, self.width), codes.shape)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.decode(*self.encode(x))

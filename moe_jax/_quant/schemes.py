@@ -1,4 +1,4 @@
-"""The arithmetic of each weight format, on one float32 matrix [K, N]."""
+"""The arithmetic of each weight format, on one float32 matrix [K, N]. `SCHEMES` lists them."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,19 +7,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from moe_jax._quant.blocks import Block, block_max, spread
 from moe_jax._quant.packing import E2M1_PACKING, FP8_PACKING, INT4_PACKING, INT8_PACKING, Packing
 from moe_jax._quant.rounding import (
     E2M1,
     E4M3,
     E8M0_BIAS,
     E8M0_NAN,
-    activation_codes,
+    Block,
+    RowRounding,
+    block_max,
     decode_e2m1,
     encode_e2m1,
     power_of_two,
     scale_for,
+    spread,
 )
+from pallas_kernels.contract import Coding
 
 
 class Parts(NamedTuple):
@@ -98,49 +101,72 @@ def _decode_nvfp4(parts: Parts, block: Block) -> jax.Array:
     return jax.lax.optimization_barrier(decode_e2m1(parts.codes) * scales) * parts.global_scale
 
 
-@dataclasses.dataclass(frozen=True)
-class RowRounding:
-    """Rounds float32 rows [T, K] to e4m3, with a scale for each `width` values or for all."""
-
-    width: int | None
-    is_mx: bool = False  # Whether scales are powers of two.
-
-    def encode(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The codes' values, and the scales."""
-        block = 1, self.width
-        largest = block_max(jnp.abs(x), block)
-        if self.is_mx:
-            exponents = E4M3.shared_exponent(largest)
-            codes = E4M3.round(x * spread(power_of_two(-exponents), block, x.shape))
-            return codes, power_of_two(exponents)
-        scales = scale_for(largest, E4M3.largest)
-        return activation_codes(x, spread(scales, block, x.shape)), scales
-
-    def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
-        return codes * spread(scales, (1, self.width), codes.shape)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.decode(*self.encode(x))
+type Encoder = Callable[[jax.Array, Block], Parts]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    block: Block  # Of inputs and outputs that share a scale.
+    """All that is known about a format, but for its decoder in each back end that has kernels.
+
+    Attributes:
+      coding: Its codes as the kernels know them, and how many inputs share a scale by default.
+      columns: How many outputs share a scale, or None for all.
+      packing: The stored layout of the codes.
+      encode: Rounds a matrix.
+      decode: Gives the exact values of the result.
+      round_rows: How activations are rounded, if they are.
+      group_sizes: The choices of `WeightFormat.group_size`, if there are several.
+      encode_with_zero_points: For a format that takes `WeightFormat.zero_point`.
+      takes_input_scale: Whether it takes `WeightFormat.input_scale`.
+      reach: Gives the largest weight that some scales allow, and is told if there are zero points.
+        Only for formats whose group scales the kernels apply in 16 bits.
+    """
+
+    coding: Coding
+    columns: int | None
     packing: Packing
-    encode: Callable[[jax.Array, Block], Parts]
+    encode: Encoder
     decode: Callable[[Parts, Block], jax.Array]
-    round_rows: RowRounding | None = None  # For formats that quantise activations.
+    round_rows: RowRounding | None = None
+    group_sizes: tuple[int | None, ...] = ()
+    encode_with_zero_points: Encoder | None = None
+    takes_input_scale: bool = False
+    reach: Callable[[jax.Array, bool], float] | None = None
+
+    @property
+    def block(self) -> Block:
+        """Of inputs and outputs that share a scale."""
+        return self.coding.group, self.columns
 
 
-_INT8, INT4 = Integers(8), Integers(4)
-_MXFP4 = Scheme((32, 1), E2M1_PACKING, _encode_mxfp4, _decode_mxfp4)
+_FP8 = FP8_PACKING, _encode_fp8, _decode_fp8
+_INT8, _INT4 = Integers(8), Integers(4)
+_MXFP4 = Scheme(
+    Coding("mxfp4", 4, group=32, group_bytes=1),
+    columns=1,
+    packing=E2M1_PACKING,
+    encode=_encode_mxfp4,
+    decode=_decode_mxfp4,
+    reach=lambda scales, _: E2M1.largest * 2.0 ** (int(scales.max()) - E8M0_BIAS),
+)
 
 SCHEMES = {
-    "fp8": Scheme((None, None), FP8_PACKING, _encode_fp8, _decode_fp8, RowRounding(None)),
-    "fp8_block": Scheme((128, 128), FP8_PACKING, _encode_fp8, _decode_fp8, RowRounding(128)),
-    "int8": Scheme((None, 1), INT8_PACKING, _INT8.encode, _INT8.decode),
-    "int4": Scheme((128, 1), INT4_PACKING, INT4.encode, INT4.decode),
+    "fp8": Scheme(Coding("fp8", 8), None, *_FP8, RowRounding("row"), takes_input_scale=True),
+    "fp8_block": Scheme(Coding("fp8", 8, group=128), 128, *_FP8, RowRounding("block")),
+    "int8": Scheme(Coding("int8", 8), 1, INT8_PACKING, _INT8.encode, _INT8.decode),
+    "int4": Scheme(
+        Coding("int4", 4, group=128, group_bytes=5),
+        columns=1,
+        packing=INT4_PACKING,
+        encode=_INT4.encode,
+        decode=_INT4.decode,
+        group_sizes=(32, 64, 128, None),
+        encode_with_zero_points=_INT4.encode_with_zero_points,
+        reach=lambda scales, has_zeros: float(jnp.abs(scales).max()) * (15 if has_zeros else 8),
+    ),
     "mxfp4": _MXFP4,
-    "nvfp4": Scheme((16, 1), E2M1_PACKING, _encode_nvfp4, _decode_nvfp4),
-    "mxfp4_fp8": dataclasses.replace(_MXFP4, round_rows=RowRounding(32, is_mx=True)),
+    "nvfp4": Scheme(
+        Coding("nvfp4", 4, group=16, group_bytes=1), 1, E2M1_PACKING, _encode_nvfp4, _decode_nvfp4
+    ),
+    "mxfp4_fp8": dataclasses.replace(_MXFP4, round_rows=RowRounding("mx")),
 }

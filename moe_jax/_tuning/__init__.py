@@ -1,1 +1,1 @@
-"""The tactics that a layer runs with: from a table, or from the heuristic."""
+"""The tactics that a layer runs with: tables, the search that fills them, and its timing."""

@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax._activations import Activation
-from moe_jax._backends import TILED_BACKENDS, reference
-from moe_jax._experts import Experts
-from moe_jax._measure import rotation, trial
-from moe_jax._tuning.plan import Job, Plan
+from moe_jax._backends.plans import Job, Plan
+from moe_jax._experts.activations import Activation
+from moe_jax._experts.weights import Experts
+from moe_jax._tuning import rotation, trial
 
 # Fewer tokens are padded to this many, which go to no expert. The matmuls have the same work to
 # do, and all those counts can share their compiled programs. One token has kernels of its own.
@@ -51,7 +50,7 @@ class Bench:
 
     @functools.cached_property
     def reference(self) -> Callable[..., Any]:
-        step = self._step(lambda *a: reference.apply_experts(*a, self.activation, False, 1.0))
+        step = self._step("reference")
         return jax.jit(
             lambda x, *rest: step(x.astype(jnp.float32), *rest), compiler_options=trial.RUN_ONCE
         )
@@ -75,14 +74,14 @@ class Bench:
             return trial.CALLS
         return rotation.calls_that_fit(trial.CALLS, rotation.bytes_in(self.experts))
 
-    def _step(self, layer: trial.Layer) -> Any:
+    def _step(self, backend: str, plan: Plan | None = None) -> Any:
+        layer = trial.layer_on(backend, self.activation, plan)
         return trial.with_gradients(layer) if self.job.is_training else layer
 
     def _start_compiling(self, plan: Plan, arguments: Any, pool: ThreadPoolExecutor) -> Future[Any]:
         """Tracing stays on this thread: it holds the GIL, and JAX's settings are per thread."""
         self.check_deadline()
-        run = TILED_BACKENDS[self.job.backend].run
-        step = self._step(lambda *a: run(*a, self.activation, False, plan, plan))
+        step = self._step(self.job.backend, plan)
         try:
             lowered = jax.jit(trial.in_sequence(step)).lower(*arguments)
         except Exception as error:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moe_jax._measure import rotation, timer, trial
+from moe_jax._backends.plans import Plan
+from moe_jax._tuning import rotation, timer, trial
 from moe_jax._tuning.bench import Bench
-from moe_jax._tuning.plan import Plan
 from moe_jax._tuning.search import FAILED, search
 
 _NOISE = 0.02  # A plan must beat the heuristic by this share of its time.

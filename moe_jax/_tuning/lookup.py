@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from moe_jax._tuning.plan import Job, Plan
+from moe_jax._backends.plans import Job, Plan
+from moe_jax._base.context import warn_once
 from moe_jax._tuning.table import Table, TableError
-from moe_jax._warnings import warn_once
 
 VARIABLE = "MOE_JAX_TUNING"
 SHIPPED = Path(__file__).with_name("h100.json")

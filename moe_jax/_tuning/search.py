@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from moe_jax._measure.timer import Timing
-from moe_jax._tuning.plan import Job, Plan
-from moe_jax._tuning.tactics import Choices, Tactic
+from moe_jax._backends.plans import Job, Plan
+from moe_jax._tuning.timer import Timing
+from pallas_kernels.contract import Choices, Tactic
 
 FAILED = Timing(math.inf, {})  # Of a plan that is wrong or cannot run.
 _WORTH_A_CHANGE = 0.99  # Of a kernel's time. Less would only chase noise.

@@ -11,9 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from moe_jax._tuning.plan import Job, Plan
-from moe_jax._tuning.tactics import TACTIC_TYPES
-from moe_jax._warnings import warn_once
+from moe_jax._backends.plans import Job, Plan
+from moe_jax._base.context import warn_once
 
 VERSION = 1
 MAX_BYTES = 2**26
@@ -81,7 +80,7 @@ class Table:
         try:
             if (tactics := entry["tactics"]) is None:
                 return None
-            tactic_type = TACTIC_TYPES[job.backend]
+            tactic_type = job.choices.tactic_type
             plan = Plan(**{name: tactic_type(**fields) for name, fields in tactics.items()})
         except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise TableError("an entry is damaged") from error

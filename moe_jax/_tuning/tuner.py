@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax import _checks
-from moe_jax._activations import ActivationLike, resolve_activation
-from moe_jax._backends import TILED_BACKENDS, choose_tiled_backend
+from moe_jax._backends.choice import choose_tunable_backend
 from moe_jax._backends.problem import experts_problem
-from moe_jax._experts import Experts, checked_experts
-from moe_jax._promotion import with_standard_promotion
+from moe_jax._base import checks
+from moe_jax._base.context import with_standard_promotion
+from moe_jax._experts.activations import ActivationLike, resolve_activation
+from moe_jax._experts.weights import Experts, checked_experts
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._tuning import lookup
 from moe_jax._tuning.bench import Bench, OutOfTimeError
@@ -66,7 +66,7 @@ def tune(
     Returns:
       The outcomes of the counts that this call finished.
     """
-    _checks.number("budget_seconds", budget_seconds, allow_infinite=True)
+    checks.number("budget_seconds", budget_seconds, allow_infinite=True)
     deadline = time.monotonic() + budget_seconds
     if not isinstance(tokens, Iterable):
         raise TypeError(f"tokens must be a list of counts, such as [32], but got {tokens!r}.")
@@ -74,13 +74,13 @@ def tune(
     is_quantized = isinstance(experts.w_up, QuantizedArray)
     if dtype is None:
         dtype = jnp.bfloat16 if is_quantized else jnp.result_type(experts.w_up)
-    _checks.float_dtype("dtype", dtype)
-    _checks.count("top_k", top_k)
-    _checks.flag("train", train)
+    checks.float_dtype("dtype", dtype)
+    checks.count("top_k", top_k)
+    checks.flag("train", train)
     for count in counts:
-        _checks.count("Each of tokens", count)
-        _checks.rows("tokens × top_k", count * top_k)
-    backend = choose_tiled_backend(backend, experts_problem(dtype, experts))
+        checks.count("Each of tokens", count)
+        checks.rows("tokens × top_k", count * top_k)
+    chosen = choose_tunable_backend(backend, experts_problem(dtype, experts))
     if jax.process_count() > 1 or any(len(a.devices()) > 1 for a in jax.tree.leaves(experts)):
         raise ValueError("Tune in one process, with one device's share of the experts.")
     if train and is_quantized:
@@ -88,7 +88,7 @@ def tune(
             "The backward pass expands quantised weights to 16 bits: with train=True, tune those."
         )
 
-    job = TILED_BACKENDS[backend].job_of(experts, int(top_k), dtype, bool(train))
+    job = chosen.job(experts, int(top_k), dtype, bool(train))
     bench = Bench(job, experts, resolve_activation(activation), jnp.dtype(dtype), deadline)
     path = lookup.default_path() if table is None else Path(table).expanduser()
     stored, outcomes = merge(path), list[Outcome]()  # A file that cannot be written is refused now.

@@ -7,7 +7,7 @@ import pytest
 from benchmarks._results import files
 from benchmarks._results.result import Limits
 from benchmarks._running import method
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 H100 = Limits(750e12, 3.35e12, dense_flops=800e12, clock=800 / 750)
 

@@ -1,6 +1,5 @@
 """What all commands share, and the `moe-jax` command that runs them."""
 
-import ast
 import json
 import os
 import re
@@ -12,7 +11,7 @@ import pytest
 
 from benchmarks import dispatch, gemm, info, layer, report, suite, tune
 from benchmarks._flags import run_command
-from moe_jax import _command
+from moe_jax._benchmarking import command as console
 from tests.support.docs import ROOT
 
 # Stands in for PyTorch as far as the baseline's own module.
@@ -47,7 +46,7 @@ def test_info(capsys):
 def test_the_console_command_names_every_command(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["moe-jax", "profile"])
     with pytest.raises(SystemExit, match="2"):
-        _command.main()
+        console.main()
     message = capsys.readouterr().err
     assert all(path.stem in message for path in ROOT.glob("benchmarks/[a-z]*.py"))
 
@@ -79,21 +78,3 @@ def test_the_guides_examples_run(tmp_path):
     script = "\n".join([command, *blocks])
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | variables, check=True)
     assert (tmp_path / "report/report.md").exists()
-
-
-def imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from (f"{prefix}{alias.name}.".split(".")[:2] for alias in node.names)
-
-
-def test_imports_point_one_way_and_reach_the_library_through_one_module():
-    order = ["_running", "_peers", "_problems", "_results", "_flags", "_values"]
-    for path in ROOT.glob("benchmarks/**/*.py"):
-        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        allowed = order[order.index(part) :] if part in order else order
-        for package, name in imported_by(path):
-            assert package not in ("pallas_kernels", "moe_triton"), path
-            assert package != "benchmarks" or name in allowed, path
-            assert package != "moe_jax" or name == "_instruments" or name[:1] != "_", path

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from benchmarks import dispatch
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 import moe_jax
 from benchmarks import layer
-from moe_jax import _instruments as instruments
+from moe_jax._benchmarking import instruments
 from tests.support.processes import torch_python
 from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, assume_h100, on
 

@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import moe_jax
-from moe_jax._warnings import warn_once
+from moe_jax._base.context import warn_once
 from tests.support.data import assert_close, normal
 from tests.support.meshes import make_mesh, parallel_over, roles_of
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import pytest
 
 import moe_jax
-from moe_jax._activations import resolve_activation
-from moe_jax._apply import Pipeline
+from moe_jax._backends.base import Routed
 from moe_jax._backends.staging import Target
-from moe_jax._parallel.dispatch.exchange import Routed
+from moe_jax._experts.activations import resolve_activation
+from moe_jax._ops.apply_experts import Pipeline
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.meshes import STRATEGIES, make_mesh
 from tests.support.targets import CARD, TRITON, TRITON_CARD, on

@@ -11,7 +11,7 @@ import pytest
 
 import moe_jax
 from moe_jax import WeightFormat
-from moe_jax._backends import TILED_BACKENDS
+from moe_jax._backends.choice import BACKENDS
 from moe_jax._tuning.lookup import VARIABLE, plan_for
 from tests.support.compiler import spec
 from tests.support.targets import assume_h100, needs_triton
@@ -34,7 +34,7 @@ class Tuned(NamedTuple):
         experts = moe_jax.Experts(up if self.is_gated else None, up, down)
         if self.weight_format:
             experts = jax.eval_shape(lambda e: moe_jax.quantize(e, self.weight_format), experts)
-        job_of = TILED_BACKENDS[self.backend].job_of
+        job_of = BACKENDS[self.backend].job
         return job_of(experts, TOP_K, jnp.dtype(self.dtype), self.is_training)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 
-from pallas_kernels import Choices, choose_tactic
+from pallas_kernels.hopper import HopperChoices
 from tests.support.targets import H100
 
 _PROBLEMS = itertools.product(
@@ -15,7 +15,7 @@ _PROBLEMS = itertools.product(
 _PLAIN = {"band_tiles": 16, "split_k": 1}
 TACTICS = list(
     dict.fromkeys(
-        (m, dataclasses.replace(choose_tactic(Choices(shape, m, H100), rows), **_PLAIN))
+        (m, dataclasses.replace(HopperChoices(shape, m, H100).choose(rows), **_PLAIN))
         for rows, shape, m in _PROBLEMS
     )
 )

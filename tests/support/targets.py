@@ -11,19 +11,19 @@ import sys
 import jax
 import pytest
 
-import pallas_kernels
-from moe_jax._backends import BACKENDS
-from moe_jax._device import Device, assume_device
-from moe_triton import Card
+from moe_jax._backends.choice import BACKENDS
+from moe_jax._base.device import Device, assume_device
+from pallas_kernels.contract import Gpu
+from pallas_kernels.hopper.launch import interpret
 
-H100 = pallas_kernels.Gpu(sms=132, smem_bytes=227 * 1024, l2_bytes=50 * 2**20)
+H100 = Gpu(sms=132, smem_bytes=227 * 1024, l2_bytes=50 * 2**20, capability=90)
 # Few SMs make each block work through several tiles even on small inputs.
-SMALL_GPU = pallas_kernels.Gpu(sms=3, smem_bytes=H100.smem_bytes, l2_bytes=H100.l2_bytes)
+SMALL_GPU = dataclasses.replace(H100, sms=3)
 CARDS = {
-    "A100": Card(sms=108, smem_bytes=163 * 1024, l2_bytes=40 * 2**20, capability=80),
-    "L40S": Card(sms=142, smem_bytes=99 * 1024, l2_bytes=96 * 2**20, capability=89),
-    "H100": Card(**vars(H100), capability=90),
-    "B200": Card(sms=148, smem_bytes=227 * 1024, l2_bytes=126 * 2**20, capability=100),
+    "A100": Gpu(sms=108, smem_bytes=163 * 1024, l2_bytes=40 * 2**20, capability=80),
+    "L40S": Gpu(sms=142, smem_bytes=99 * 1024, l2_bytes=96 * 2**20, capability=89),
+    "H100": H100,
+    "B200": Gpu(sms=148, smem_bytes=227 * 1024, l2_bytes=126 * 2**20, capability=100),
 }
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
@@ -48,36 +48,36 @@ on_kernels = on("interpreted", CARD, *TRITON)
 
 
 def kernels_of(backend):
-    return BACKENDS[backend].current_kernels("bfloat16")
+    return BACKENDS[backend].kernels("bfloat16")
 
 
 @contextlib.contextmanager
 def interpreted(*, detect_races=False):
     with (
         jax.default_device(jax.devices("cpu")[0]),
-        assume_device(Device("interpreter", is_gpu=True, hopper=SMALL_GPU)),
-        pallas_kernels.interpret(detect_races=detect_races),
+        assume_device(Device("interpreter", is_gpu=True, gpu=SMALL_GPU)),
+        interpret(detect_races=detect_races),
     ):
         yield
 
 
 @contextlib.contextmanager
 def triton_interpreted(card="H100"):
-    from moe_triton.kernels.launch import launching_with
+    from moe_jax._backends.triton.kernels.launch import launching_with
     from tests.support import triton_interpreter
 
     small = dataclasses.replace(CARDS[card], sms=SMALL_GPU.sms)
     with (
         jax.default_device(jax.devices("cpu")[0]),
-        assume_device(Device("interpreter", is_gpu=True, card=small)),
+        assume_device(Device("interpreter", is_gpu=True, gpu=small)),
         launching_with(triton_interpreter.call),
     ):
         yield
 
 
 def assume_h100():
-    return assume_device(Device("NVIDIA H100 80GB HBM3", True, H100, CARDS["H100"]))
+    return assume_device(Device("NVIDIA H100 80GB HBM3", True, H100))
 
 
 def assume_card(name):
-    return assume_h100() if name == "H100" else assume_device(Device(name, True, card=CARDS[name]))
+    return assume_h100() if name == "H100" else assume_device(Device(name, True, gpu=CARDS[name]))

@@ -27,7 +27,7 @@ class Kernel:
 
 def compile_kernels(card, function, *args):
     """Lowers `function` through jax-triton, and assembles each kernel as JAX would."""
-    from moe_triton.kernels import compat  # noqa: F401, I001  It must come before jax-triton.
+    from moe_jax._backends.triton.kernels import compat  # noqa: F401, I001  It must come before jax-triton.
     from jax_triton import triton_lib
 
     results, compile_ttir = [], triton_lib.compile_ttir_inplace

@@ -1,11 +1,13 @@
 """A job on an H100, and plans for it that the heuristic would not choose."""
 
-from moe_jax._tuning.plan import Job
+from moe_jax._backends.plans import Job
 from moe_jax._tuning.table import entry_for
-from pallas_kernels import DENSE
+from pallas_kernels.contract import DENSE
+from pallas_kernels.hopper import HopperChoices
 from tests.support.targets import H100
 
-JOB = Job("hopper", "NVIDIA H100 80GB HBM3", "bfloat16", 64, 8, 2048, 1024, 2, False, H100, DENSE)
+_KEY = "hopper", "NVIDIA H100 80GB HBM3", "bfloat16", 64, 8, 2048, 1024, 2, False
+JOB = Job(*_KEY, H100, DENSE, HopperChoices)
 
 
 def plan_with(form_index, job=JOB):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax._device import memory_bytes
-from moe_jax._measure import rotation
+from moe_jax._base.device import memory_bytes
+from moe_jax._tuning import rotation
 from tests.support.data import random_experts
 
 EXPERT_BYTES = 3 * 64 * 64 * 2

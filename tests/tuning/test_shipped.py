@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.suite import LAYERS
-from moe_jax._backends import hopper
+from moe_jax._backends.choice import BACKENDS
 from moe_jax._tuning.lookup import BUCKETS, SHIPPED
 from moe_jax._tuning.table import Table
 from tests.support.targets import assume_h100
@@ -12,7 +12,7 @@ from tests.support.targets import assume_h100
 def job_of(layer):
     workload = layer.entry(None, seed=0).workload
     with assume_h100():
-        return hopper.job_of(
+        return BACKENDS["hopper"].job(
             workload.abstract_experts, workload.top_k, workload.dtype, workload.is_training
         )
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 import moe_jax
-from moe_jax._activations import ACTIVATIONS
-from moe_jax._backends import BACKENDS, reference
-from moe_jax._measure import trial
+from moe_jax._backends.choice import BACKENDS
+from moe_jax._experts.activations import ACTIVATIONS
+from moe_jax._tuning import trial
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import normal, random_experts, random_routes
 from tests.support.formats import FORMATS, name_of
@@ -25,7 +25,7 @@ def in_format(experts, kind):
 
 
 def job_for(experts, kind, backend="hopper"):
-    return BACKENDS[backend].job_of(experts, 2, jnp.bfloat16, kind == "train")
+    return BACKENDS[backend].job(experts, 2, jnp.bfloat16, kind == "train")
 
 
 def covering_plans(job):
@@ -37,11 +37,7 @@ def covering_plans(job):
 
 
 def step_with(plan, kind, backend="hopper"):
-    def layer(*arrays):
-        if plan is None:
-            return reference.apply_experts(*arrays, SWIGLU, False, 1.0)
-        return BACKENDS[backend].run(*arrays, SWIGLU, False, plan, plan)
-
+    layer = trial.layer_on("reference" if plan is None else backend, SWIGLU, plan)
     return trial.with_gradients(layer) if kind == "train" else layer
 
 

@@ -13,13 +13,15 @@ from flax import nnx
 import moe_jax
 from benchmarks import tune as tune_command
 from moe_jax import tuning
-from moe_jax._backends import hopper, reference
-from moe_jax._measure import timer, trial
-from moe_jax._measure.timer import Timing
-from moe_jax._tuning import bench, bucket
+from moe_jax._backends import reference
+from moe_jax._backends.base import Recipe
+from moe_jax._backends.choice import BACKENDS
+from moe_jax._backends.hopper import Hopper
+from moe_jax._tuning import bench, bucket, timer, trial
 from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.search import search
 from moe_jax._tuning.table import Table
+from moe_jax._tuning.timer import Timing
 from tests.support.data import assert_matches_reference, normal, random_experts, random_routes
 from tests.support.docs import run_examples
 from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, assume_h100, on
@@ -31,11 +33,11 @@ def pretend(monkeypatch):
     """Installs a time for each plan, and a factor on each one's output."""
 
     def install(time_of, factor_of=lambda plan: 1):
-        def run(x, ids, weights, experts, activation, weight_input, plan, _):
-            y = reference.apply_experts(x, ids, weights, experts, activation, weight_input, 1.0)
-            return y * factor_of(plan)
+        def run(_, routed, experts, recipe):
+            y = reference.apply_experts(routed, experts, Recipe(recipe.activation))
+            return y * factor_of(recipe.plan)
 
-        monkeypatch.setattr(hopper, "run", run)
+        monkeypatch.setattr(Hopper, "apply_experts", run)
         monkeypatch.setattr(bucket.Bucket, "_time", lambda _, plan, runs: Timing(time_of(plan), {}))
 
     monkeypatch.setattr(trial, "CALLS", 1)
@@ -45,7 +47,7 @@ def pretend(monkeypatch):
 
 
 def tuned_plan(tokens):
-    return plan_for(hopper.job_of(random_experts(2), 1, jnp.bfloat16, False), tokens)
+    return plan_for(BACKENDS["hopper"].job(random_experts(2), 1, jnp.bfloat16, False), tokens)
 
 
 @pytest.mark.parametrize("is_training", [False, True])
@@ -88,7 +90,7 @@ def test_only_a_right_plan_can_win_and_finished_buckets_are_not_redone(pretend, 
     pretend(lambda p: 100 - p.up.stages - p.down.stages - p.form.tile_rows / 4, factor_of)
     experts = random_experts(2, 128, 64)
     (outcome,) = tuning.tune(experts, 1, tokens=[17])
-    plan = plan_for(hopper.job_of(experts, 1, jnp.bfloat16, False), 17)
+    plan = plan_for(BACKENDS["hopper"].job(experts, 1, jnp.bfloat16, False), 17)
     assert outcome.tactics == str(plan) == "up 16x64x64T/s12/b6400, down 16x64x64T/s22/b12800"
     assert (outcome.microseconds, outcome.heuristic_microseconds) == (62, 84)
     assert (outcome.tried, outcome.rejected) == (5, 2)

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from moe_jax._activations import Activation
-from moe_jax._backends.tiled.kernels import Kernels
+from moe_jax._backends.base import Recipe, Routed
 from moe_jax._backends.tiled.matmul import (
     has_static_scale,
     matmul,
@@ -15,27 +14,19 @@ from moe_jax._backends.tiled.matmul import (
     rounding_of,
     rows_for,
 )
-from moe_jax._experts import Experts, up_projections
-from moe_jax._indexing import take
+from moe_jax._base.indexing import take
+from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.rounding import exponent, power_of_two
-from moe_jax._tuning.plan import Plan
-from pallas_kernels import OneToken, Rows
+from pallas_kernels.contract import Kernels, OneToken, Rows
 
 
-def apply_experts(
-    kernels: Kernels,
-    x: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array | None,
-    experts: Experts,
-    activation: Activation,
-    weight_input: bool,
-    plan: Plan,
-) -> jax.Array:
+def apply_experts(kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts) -> jax.Array:
+    (x, ids, weights), plan = routed, recipe.plan
+    assert plan is not None
     ups, w_down = up_projections(experts), experts.w_down
     tile_rows = plan.form.tile_rows
     # XLA looks up routing weights and static scales for each sorted row, so those need a sort.
-    needs_sort = weight_input or any(map(has_static_scale, [w_down, *(w for w, _ in ups)]))
+    needs_sort = recipe.weight_input or any(map(has_static_scale, [w_down, *(w for w, _ in ups)]))
     is_sorted = len(x) > 1 or needs_sort or not kernels.takes_one_token
     routing: Any = (OneToken(ids[0], experts.num_experts, tile_rows),) * 3
     if is_sorted:
@@ -54,7 +45,7 @@ def apply_experts(
         kernels,
         table,
         plan.up,
-        row_scales=per_row(weights, routing) if weight_input else None,
+        row_scales=per_row(weights, routing) if recipe.weight_input else None,
         dtype=jnp.float32 if rounds_later or rescales else None,
         name="moe_up",
     )
@@ -64,10 +55,10 @@ def apply_experts(
         products = (
             up(rows_for(kernels, w, take(x, token_of_row), expert_of_row), [(w, b)]) for w, b in ups
         )
-        hidden = Rows(activation.function(*(product.values for product in products)))
+        hidden = Rows(recipe.activation.function(*(product.values for product in products)))
     else:
         rows = rows_for(kernels, experts.w_up, x)
-        hidden = up(rows, ups, gather=token_of_row, activation=activation.function)
+        hidden = up(rows, ups, gather=token_of_row, activation=recipe.activation.function)
     if rounds_later:
         live_rows = row_of_pair if is_sorted else None
         hidden = rows_for(kernels, w_down, hidden.values, expert_of_row, only=live_rows)
@@ -75,7 +66,9 @@ def apply_experts(
 
     down, dtype = [(w_down, experts.b_down)], jnp.float32 if is_narrow else x.dtype
     rows = matmul(kernels, table, plan.down, hidden, down, row_scales, dtype=dtype, name="moe_down")
-    return kernels.combine(rows.values, row_of_pair, None if weight_input else weights, x.dtype)
+    return kernels.combine(
+        rows.values, row_of_pair, None if recipe.weight_input else weights, x.dtype
+    )
 
 
 def _into_float16(rows: jax.Array) -> tuple[Rows, jax.Array]:

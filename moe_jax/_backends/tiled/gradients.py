@@ -7,31 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax._activations import Activation
+from moe_jax._backends.base import Recipe, Routed
 from moe_jax._backends.tiled import forward, grouped, training
-from moe_jax._backends.tiled.kernels import Kernels
-from moe_jax._experts import Experts
-from moe_jax._promotion import with_standard_promotion
+from moe_jax._base.context import with_standard_promotion
+from moe_jax._experts.weights import Experts
 from moe_jax._quant.array import Matrix, expand, is_quantized
-from moe_jax._tuning.plan import Plan
-from pallas_kernels import vary_like
+from pallas_kernels.contract import Kernels, vary_like
 
 
-@functools.partial(jax.jit, static_argnums=(0, 5, 6, 7, 8))
-def apply_experts(
-    kernels: Kernels,
-    x: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array | None,
-    experts: Experts,
-    activation: Activation,
-    weight_input: bool,
-    plan: Plan,
-    training_plan: Plan,
-) -> jax.Array:
-    arrays = x, ids, weights, experts
-    settings = activation, weight_input, plan, training_plan
-    return _apply_experts(kernels, *vary_like(arrays, arrays), *settings)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def apply_experts(kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts) -> jax.Array:
+    arrays = routed, experts
+    return _apply_experts(kernels, recipe, *vary_like(arrays, arrays))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
@@ -42,39 +29,26 @@ def grouped_matmul(
     return _grouped_matmul(kernels, *vary_like(arrays, arrays), dtype)
 
 
-def _experts_alone(*arguments: Any) -> jax.Array:
-    *for_inference, _training_plan = arguments
-    return forward.apply_experts(*for_inference)
-
-
 @with_standard_promotion
-def _experts_forward(*arguments: Any) -> tuple[jax.Array, Any]:
-    kernels, x, ids, weights, experts, activation, weight_input, _, training_plan = arguments
-    arrays = x, ids, weights, experts
+def _experts_forward(
+    kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts
+) -> tuple[jax.Array, Any]:
+    arguments = kernels, recipe, routed, experts
     if is_quantized(experts.w_up):  # The backward pass repeats the up projection, expanded.
-        return _experts_alone(*arguments), (arrays, None)
-    y, saved = training.forward(kernels, *arrays, activation, weight_input, training_plan)
-    if x.dtype == jnp.float16:  # The kernel that saves has no room for results past its range.
-        y = _experts_alone(*arguments)
-    return y, (arrays, saved)
+        return forward.apply_experts(*arguments), (routed, experts, None)
+    y, saved = training.forward(*arguments)
+    if y.dtype == jnp.float16:  # The kernel that saves has no room for results past its range.
+        y = forward.apply_experts(*arguments)
+    return y, (routed, experts, saved)
 
 
 @with_standard_promotion
-def _experts_backward(
-    kernels: Kernels,
-    activation: Activation,
-    weight_input: bool,
-    _: Plan,
-    training_plan: Plan,
-    kept: Any,
-    dy: jax.Array,
-) -> Any:
-    (x, ids, weights, experts), saved = kept
-    plain = _expanded(experts, dy)
-    arguments = kernels, x, ids, weights, plain, activation, weight_input, training_plan
+def _experts_backward(kernels: Kernels, recipe: Recipe, kept: Any, dy: jax.Array) -> Any:
+    routed, experts, saved = kept
+    arguments = kernels, recipe, routed, _expanded(experts, dy)
     saved = training.forward(*arguments)[1] if saved is None else saved
     dx, d_weights, d_experts = training.backward(*arguments, saved, dy)
-    return dx, None, d_weights, _unless_frozen(experts, d_experts)
+    return routed._replace(x=dx, ids=None, weights=d_weights), _unless_frozen(experts, d_experts)
 
 
 @with_standard_promotion
@@ -113,7 +87,7 @@ def _unless_frozen(tree: Any, gradients: Any) -> Any:
     )
 
 
-_apply_experts = jax.custom_vjp(_experts_alone, nondiff_argnums=(0, 5, 6, 7, 8))
+_apply_experts = jax.custom_vjp(forward.apply_experts, nondiff_argnums=(0, 1))
 _apply_experts.defvjp(_experts_forward, _experts_backward)
 _grouped_matmul = jax.custom_vjp(lambda *a: grouped.forward(*a), nondiff_argnums=(0, 4))
 _grouped_matmul.defvjp(_matmul_forward, _matmul_backward)

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax._backends.tiled.kernels import Kernels
 from moe_jax._backends.tiled.matmul import choices_for, matmul, rows_for
-from moe_jax._indexing import take
+from moe_jax._base.indexing import take
 from moe_jax._quant.array import Matrix
-from moe_jax._tuning.tactics import Tactic, choose_tactic
-from pallas_kernels import (
+from pallas_kernels.contract import (
+    Kernels,
     Operands,
+    Tactic,
     TileTable,
     Transposed,
     members_of_tiles,
@@ -41,7 +41,7 @@ def forward(
 
 def _forward_tactic(kernels: Kernels, lhs: jax.Array, rhs: Matrix, dtype: DTypeLike) -> Tactic:
     choices = choices_for(kernels, lhs, rhs)
-    tactic = choose_tactic(choices, len(lhs))
+    tactic = choices.choose(len(lhs))
     if dtype == jnp.float32 and tactic.tile_columns > _FLOAT32_COLUMNS:
         return choices.tactic(tactic.form, _FLOAT32_COLUMNS)
     return tactic
@@ -52,13 +52,13 @@ def backward(
 ) -> tuple[jax.Array, jax.Array]:
     """The gradients of `lhs` and `rhs`."""
     (groups, inputs, _), transposed = rhs.shape, jax.eval_shape(jnp.matrix_transpose, rhs)
-    tactic = choose_tactic(choices_for(kernels, d_out, transposed, is_training=True), len(lhs))
+    tactic = choices_for(kernels, d_out, transposed, is_training=True).choose(len(lhs))
     table = table_from_sizes(jnp.diff(starts), len(lhs), tactic.tile_rows)
     d_lhs = transposed_matmul(kernels, d_out, rhs, starts, table, tactic)
 
     # The kernel gathers only one side, so the other must be padded.
     members = members_of_tiles(table, starts, tactic.tile_rows).ravel()
-    tactic = choose_tactic(choices_for(kernels, lhs, rhs, is_training=True), groups * inputs)
+    tactic = choices_for(kernels, lhs, rhs, is_training=True).choose(groups * inputs)
     options = {"tactic": tactic, "experts": groups}
     return d_lhs, kernels.weight_gradient(lhs, members, take(d_out, members), table, **options)
 

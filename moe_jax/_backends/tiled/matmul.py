@@ -6,34 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from moe_jax._backends.tiled.kernels import Kernels
-from moe_jax._indexing import place, take
+from moe_jax._base.indexing import place, take
 from moe_jax._quant.array import Matrix, QuantizedArray
 from moe_jax._quant.format import scheme_of
 from moe_jax._quant.rounding import activation_codes
-from moe_jax._tuning.tactics import Choices, Tactic, list_choices
-from pallas_kernels import (
+from pallas_kernels.contract import (
     DENSE,
     FP8_BLOCK,
+    Choices,
     Coding,
+    Kernels,
     Operands,
     Quantized,
     Rounding,
     Rows,
     Sorted,
+    Tactic,
     TileTable,
 )
-
-# For each format: its kind of codes, and how it rounds activations.
-_FORMATS: dict[str, tuple[Any, Rounding | None]] = {
-    "fp8": ("fp8", "row"),
-    "fp8_block": ("fp8", "block"),
-    "int8": ("int8", None),
-    "int4": ("int4", None),
-    "mxfp4": ("mxfp4", None),
-    "nvfp4": ("nvfp4", None),
-    "mxfp4_fp8": ("mxfp4", "mx"),
-}
 
 
 def per_row(routing_weights: jax.Array | None, routing: Sorted) -> jax.Array | None:
@@ -44,13 +34,12 @@ def per_row(routing_weights: jax.Array | None, routing: Sorted) -> jax.Array | N
 
 
 def coding_of(w: Matrix) -> Coding:
-    if not isinstance(w, QuantizedArray):
-        return DENSE
-    return Coding(_FORMATS[w.format.name][0], scheme_of(w.format).block[0])
+    return scheme_of(w.format).coding if isinstance(w, QuantizedArray) else DENSE
 
 
 def rounding_of(w: Matrix) -> Rounding | None:
-    return _FORMATS[w.format.name][1] if isinstance(w, QuantizedArray) else None
+    rounding = scheme_of(w.format).round_rows if isinstance(w, QuantizedArray) else None
+    return rounding.rule if rounding else None
 
 
 def has_static_scale(w: Matrix) -> bool:
@@ -103,4 +92,4 @@ def matmul(
 
 def choices_for(kernels: Kernels, x: jax.Array, w: Matrix, is_training: bool = False) -> Choices:
     """For `x @ w`. Only their shapes and types matter."""
-    return list_choices(kernels.gpu, w.shape, 1, coding_of(w), is_training, x.dtype.itemsize)
+    return kernels.choices(w.shape, 1, kernels.gpu, coding_of(w), is_training, x.dtype.itemsize)

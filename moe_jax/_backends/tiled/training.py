@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from moe_jax._activations import Activation
-from moe_jax._backends.tiled.kernels import Kernels
+from moe_jax._backends.base import Recipe, Routed
+from moe_jax._backends.plans import Plan
 from moe_jax._backends.tiled.matmul import per_row
-from moe_jax._experts import Experts, up_projections
-from moe_jax._indexing import from_each_row, place, take
-from moe_jax._tuning.plan import Plan
-from pallas_kernels import (
+from moe_jax._base.indexing import from_each_row, place, take
+from moe_jax._experts.weights import Experts, up_projections
+from pallas_kernels.contract import (
     ActivationGradient,
+    Kernels,
     Operands,
     Sorted,
     TileTable,
@@ -35,15 +35,10 @@ class Saved(NamedTuple):
 
 
 def forward(
-    kernels: Kernels,
-    x: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array | None,
-    experts: Experts,
-    activation: Activation,
-    weight_input: bool,
-    plan: Plan,
+    kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts
 ) -> tuple[jax.Array, Saved]:
+    (x, ids, weights), plan = routed, recipe.training_plan
+    assert plan is not None
     matrices, biases = zip(*up_projections(experts), strict=True)
     routing = kernels.sort_by_expert(
         ids, experts=experts.num_experts, tile_rows=plan.form.tile_rows
@@ -51,32 +46,28 @@ def forward(
     # Saved rows mean nothing without their order, and a repeated router could flip a near tie.
     for name in "moe_routing", "moe_preactivations":
         routing = jax.tree.map(functools.partial(checkpoint_name, name=name), routing)
-    scales = per_row(weights, routing) if weight_input else None
+    scales = per_row(weights, routing) if recipe.weight_input else None
     operands = Operands(x, matrices, routing.table, biases, scales, routing.token_of_row)
     hidden, arguments = kernels.matmul_and_save(
-        operands, activation=activation.function, to_save=activation.to_save, tactic=plan.up
+        operands,
+        activation=recipe.activation.function,
+        to_save=recipe.activation.to_save,
+        tactic=plan.up,
     )
     operands = Operands(hidden, (experts.w_down,), routing.table, (experts.b_down,))
     rows = kernels.tiled_matmul(operands, name="moe_down", tactic=plan.down)
     y = kernels.combine(
-        rows.values, routing.row_of_pair, None if weight_input else weights, x.dtype
+        rows.values, routing.row_of_pair, None if recipe.weight_input else weights, x.dtype
     )
     return y, Saved(routing, tuple(checkpoint_name(a, "moe_preactivations") for a in arguments))
 
 
 def backward(
-    kernels: Kernels,
-    x: jax.Array,
-    ids: jax.Array,
-    weights: jax.Array | None,
-    experts: Experts,
-    activation: Activation,
-    weight_input: bool,
-    plan: Plan,
-    saved: Saved,
-    dy: jax.Array,
+    kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts, saved: Saved, dy: jax.Array
 ) -> tuple[jax.Array, jax.Array | None, Experts]:
     """The gradients of `x`, `weights` and `experts`."""
+    (x, ids, weights), plan = routed, recipe.training_plan
+    assert plan is not None
     table, token_of_row, row_of_pair = saved.routing
     scales = per_row(weights, saved.routing)
 
@@ -84,12 +75,12 @@ def backward(
         dy,
         (Transposed(experts.w_down),),
         table,
-        row_scales=None if weight_input else scales,
+        row_scales=None if recipe.weight_input else scales,
         gather=token_of_row,
         saved=saved.preactivations,
     )
     inner = kernels.activation_gradient(
-        operands, activation=activation.function, tactic=plan.activation_gradient
+        operands, activation=recipe.activation.function, tactic=plan.activation_gradient
     )
 
     matrices = [Transposed(w) for w, _ in up_projections(experts)]
@@ -98,23 +89,28 @@ def backward(
     dx_rows, _ = kernels.tiled_matmul(
         operands, name="moe_input_gradient", tactic=plan.input_gradient
     )
-    dx = kernels.combine(dx_rows, row_of_pair, weights if weight_input else None, x.dtype)
+    dx = kernels.combine(dx_rows, row_of_pair, weights if recipe.weight_input else None, x.dtype)
 
     gradients = _matrix_gradients(
-        kernels, plan, x, dy, experts, saved.routing, inner, scales if weight_input else None
+        kernels, plan, x, dy, experts, saved.routing, inner, scales if recipe.weight_input else None
     )
     d_weights = take(inner.of_scales.sum(1), row_of_pair)
-    if weight_input:
+    if recipe.weight_input:
         d_weights = (take(dx_rows, row_of_pair).astype(jnp.float32) * x[:, None]).sum(2)
     if experts.b_down is not None:
-        d_bias = _down_bias_gradient(dy, saved.routing, None if weight_input else weights, experts)
+        d_bias = _down_bias_gradient(
+            dy, saved.routing, None if recipe.weight_input else weights, experts
+        )
         gradients["b_down"] = d_bias.astype(experts.b_down.dtype)
-        if not weight_input:
+        if not recipe.weight_input:
             with_each = jnp.dot(
                 experts.b_down, dy.T, precision="highest", preferred_element_type=jnp.float32
             )
             d_weights += from_each_row(with_each.T, ids)
     d_weights = jnp.where(row_of_pair >= 0, d_weights, 0)
+    for name, array in vars(experts).items():
+        if array is not None and name not in gradients:
+            raise NotImplementedError(f"The fused backward pass has no gradient for {name}.")
     return dx, None if weights is None else d_weights, dataclasses.replace(experts, **gradients)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from moe_jax._checkpoints.stored import Stored
+from moe_jax._checkpoints.block import Stored
 from moe_jax._quant.array import QuantizedArray, pack_matrix
 from moe_jax._quant.format import WeightFormat
 from moe_jax._quant.schemes import Parts

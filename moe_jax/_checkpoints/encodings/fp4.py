@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
+from moe_jax._checkpoints.block import Stored
 from moe_jax._checkpoints.encodings.base import Encoding, blocks_in, nibbles, pack
-from moe_jax._checkpoints.stored import Stored
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._quant.format import WeightFormat
 

@@ -4,8 +4,7 @@ from moe_jax._checkpoints.block import Block
 from moe_jax._checkpoints.config import Config
 from moe_jax._checkpoints.encodings import fp4, fp8, int4
 from moe_jax._checkpoints.encodings.base import Encoding
-from moe_jax._checkpoints.files import read_json
-from moe_jax._checkpoints.sources import Source
+from moe_jax._checkpoints.files import Source, read_json
 from moe_jax._checkpoints.tensors import FLOATS
 from moe_jax._quant.format import WeightFormat
 

@@ -4,8 +4,9 @@ from typing import Any, Protocol
 
 import jax
 
+from moe_jax._backends.base import Routed
 from moe_jax._parallel.dispatch import all_gather, all_to_all, ragged, ring
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed, reach
+from moe_jax._parallel.dispatch.exchange import Exchange, reach
 
 _DECODE_TOKENS = 1024  # On all ranks together.
 _DENSE_REACH = 0.75

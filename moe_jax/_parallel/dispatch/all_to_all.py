@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed
+from moe_jax._backends.base import Routed
+from moe_jax._parallel.dispatch.exchange import Exchange
 from moe_jax._parallel.dispatch.slots import Slots
 
 SENDS_PADDING, RETURNS_SUMS = True, False

@@ -3,27 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._indexing import take
-from moe_jax._promotion import with_standard_promotion
-from moe_jax._quant.schemes import RowRounding
+from moe_jax._backends.base import Routed
+from moe_jax._base.context import with_standard_promotion
+from moe_jax._base.indexing import take
+from moe_jax._quant.rounding import RowRounding
 
 _MIN_ROUND_ROWS = 8192
 
 type Move = Callable[[jax.Array], jax.Array]  # A collective, which is linear in its array.
-
-
-class Routed(NamedTuple):
-    """Rows with their routing."""
-
-    x: jax.Array  # [rows, H]
-    ids: jax.Array  # [rows, k], counted over all ranks.
-    weights: jax.Array | None
 
 
 def reach(ranks: int, top_k: int) -> float:

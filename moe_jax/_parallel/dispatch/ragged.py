@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from moe_jax._backends.base import Routed
+from moe_jax._backends.choice import BACKENDS
 from moe_jax._backends.staging import Staged, Target
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed, reach, round_rows
+from moe_jax._base.context import with_standard_promotion
+from moe_jax._parallel.dispatch.exchange import Exchange, reach, round_rows
 from moe_jax._parallel.dispatch.ragged_collective import ragged_all_to_all
 from moe_jax._parallel.dispatch.slots import Slots
-from moe_jax._promotion import with_standard_promotion
 from moe_jax._quant.array import with_trained, without_frozen
 
 SENDS_PADDING, RETURNS_SUMS = False, False
@@ -24,7 +26,9 @@ SENDS_PADDING, RETURNS_SUMS = False, False
 
 def run(exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
     # `vmap` must fold its axis in out here, or it would map the backward pass below.
-    staged = Staged(Target.of("xla"), lambda: "xla", lambda _, *a: _exchange(exchange, *a))
+    staged = Staged(
+        Target.of("xla"), lambda: BACKENDS["xla"], lambda _, *a: _exchange(exchange, *a)
+    )
     return staged(routed, experts)
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._indexing import take
-from pallas_kernels import vary_like
+from moe_jax._base.indexing import take
+from pallas_kernels.contract import vary_like
 
 # Among up to eight GPUs of a host, XLA copies each slice with one small block, at about 5 GB/s.
 # So a peer's rows go in many slices, for about a block on each SM.

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed
+from moe_jax._backends.base import Routed
+from moe_jax._parallel.dispatch.exchange import Exchange
 
 SENDS_PADDING, RETURNS_SUMS = True, False
 

@@ -5,8 +5,9 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from moe_jax._indexing import from_each_row, place, take
-from moe_jax._parallel.dispatch.exchange import Exchange, Routed, take_routed
+from moe_jax._backends.base import Routed
+from moe_jax._base.indexing import from_each_row, place, take
+from moe_jax._parallel.dispatch.exchange import Exchange, take_routed
 
 
 class Slots(NamedTuple):

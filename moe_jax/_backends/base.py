@@ -1,0 +1,67 @@
+"""The one protocol that every back end follows."""
+
+import abc
+import dataclasses
+from collections.abc import Collection
+from typing import ClassVar, NamedTuple
+
+import jax
+from jax.typing import DTypeLike
+
+from moe_jax._backends.plans import Job, Plan
+from moe_jax._backends.problem import Problem
+from moe_jax._experts.activations import Activation
+from moe_jax._experts.weights import Experts
+from moe_jax._quant.array import Matrix
+from moe_jax._routing.rule import RoutingRule
+
+
+class Routed(NamedTuple):
+    """Rows with their routing."""
+
+    x: jax.Array  # [rows, H]
+    ids: jax.Array  # [rows, k]
+    weights: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What is static in a call of `apply_experts`."""
+
+    activation: Activation
+    weight_input: bool = False
+    live_share: float = 1.0  # Of the pairs, likely to have an expert here. It only sizes tiles.
+    plan: Plan | None = None  # For a back end with tactics, which needs both.
+    training_plan: Plan | None = None  # The same, for a call that is differentiated.
+
+
+class Backend(abc.ABC):
+    """Implements the stages on one device. Its arguments are checked, and never empty."""
+
+    name: ClassVar[str]
+    has_tactics: ClassVar[bool] = False  # If not, what it traces suits any device.
+    # The fields of `Experts` that it computes with. It must not pass over one that came later.
+    arrays: ClassVar[Collection[str]] = "w_gate", "w_up", "w_down", "b_gate", "b_up", "b_down"
+
+    def obstacle(self, problem: Problem) -> str | None:
+        """Why this back end cannot run `problem` on the current device, if it cannot."""
+        unknown = [name for name in problem.arrays if name not in self.arrays]
+        return f"it does not implement experts.{unknown[0]}" if unknown else None
+
+    def job(self, experts: Experts, top_k: int, dtype: DTypeLike, is_training: bool) -> Job:
+        """The matmuls that it would run, and their tactics. Only the experts' shapes are read."""
+        raise NotImplementedError(f"The {self.name} back end has no tactics.")
+
+    @abc.abstractmethod
+    def route(
+        self, logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
+    ) -> tuple[jax.Array, jax.Array]: ...
+
+    @abc.abstractmethod
+    def apply_experts(self, routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def grouped_matmul(
+        self, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        """Group g is rows `starts[g]` to `starts[g + 1]`."""

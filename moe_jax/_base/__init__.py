@@ -1,0 +1,1 @@
+"""What every other folder builds on. It knows nothing of experts."""

@@ -1,0 +1,325 @@
+"""All that the benchmarks need of the library's insides, and the only private module they import.
+
+It gives them the names that the library knows, the tuner's way of timing and checking, and ways to
+run what the public functions choose for themselves: a tactic, one rank's share, or an exchange.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from moe_jax._backends import choice
+from moe_jax._backends.base import Routed
+from moe_jax._backends.plans import Plan
+from moe_jax._backends.problem import Problem, experts_problem
+from moe_jax._backends.staging import Target
+from moe_jax._backends.tiled import grouped
+from moe_jax._backends.tiled.backend import TiledBackend
+from moe_jax._backends.tiled.matmul import choices_for
+from moe_jax._base import checks
+from moe_jax._base.indexing import take
+from moe_jax._experts import activations
+from moe_jax._experts.activations import ActivationLike
+from moe_jax._experts.weights import Experts
+from moe_jax._ops.apply_experts import Pipeline
+from moe_jax._parallel import dispatch
+from moe_jax._parallel.config import Parallel
+from moe_jax._parallel.dispatch.exchange import Exchange
+from moe_jax._parallel.layout import Layout
+from moe_jax._quant.array import QuantizedArray, format_of, map_matrices, operands
+from moe_jax._quant.format import WeightFormat, scheme_of
+from moe_jax._quant.schemes import SCHEMES
+from moe_jax._routing import logits
+from moe_jax._tuning import lookup, rotation, table, timer, trial
+from moe_jax._tuning.timer import Timing
+from pallas_kernels.contract import Choices, Tactic, table_from_sizes
+
+type Pick = int | str  # A tactic's index, "auto" or "all".
+
+ACTIVATIONS: dict[str, ActivationLike] = {name: name for name in activations.ACTIVATIONS}
+ACTIVATIONS["clamped_swiglu"] = activations.ClampedSwiGLU()
+BACKENDS, TUNABLE = choice.BACKEND_NAMES, choice.TUNABLE
+FORMATS, STRATEGIES = tuple(SCHEMES), tuple(dispatch.STRATEGIES)
+MATMULS = tuple(field.name for field in dataclasses.fields(Plan))
+MAX_EXPERTS, MAX_ROWS, MAX_BUFFERS = checks.MAX_EXPERTS, checks.MAX_ROWS, rotation.MAX_COPIES
+
+# The tuner draws, times and checks with these too, so that its times are the benchmarks'.
+CALLS, RUN_ONCE = trial.CALLS, trial.RUN_ONCE
+normal, uniform_ids, routing_weights = trial.normal, trial.uniform_ids, trial.routing_weights
+time_program, relative_error, bytes_in = timer.measure, trial.relative_error, rotation.bytes_in
+open_table = table.merge  # Raises unless the tuner could add to a file.
+# Baselines and references must compute what the layer does.
+type Activation = activations.Activation  # It has `function` and `is_gated`.
+resolve_activation, logits_of = activations.resolve_activation, logits.logits_of
+exact_operands = operands  # Of `rows @ matrix`: in a format, the rounded rows and decoded matrix.
+
+
+def check_split(sizes: Mapping[str, int], form: WeightFormat | None, ep: int, tp: int) -> None:
+    """Raises `ValueError` unless these devices can share a layer of this "E" and "I"."""
+    mesh = jax.sharding.AbstractMesh((tp, ep), ("tensor", "expert"))
+    Layout.of(Parallel(mesh, "expert", "tensor")).check(sizes, form)
+
+
+def require_memory(nbytes: int) -> None:
+    if nbytes > (free := rotation.free_bytes()):
+        raise MemoryError(
+            f"it needs {nbytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} are free"
+        )
+
+
+def time_calls(
+    reads: tuple[float, float] | None,
+    buffers: int | None,
+    compiler_options: dict[str, Any],
+    function: Callable[..., Any],
+    x: Any,
+    calls: Sequence[tuple[Any, ...]],
+    *shared: Any,
+) -> tuple[Callable[[], list[Any]], Timing]:
+    """A program that runs `function(x, *call, *shared)` for each call, and the times of one call.
+
+    XLA may do work that does not depend on `x` once for all the calls. `reads` is the bytes that
+    each call and that any call reads, from which the number of `buffers` follows if it is None.
+    """
+    copies = buffers or (rotation.copies_for(rotation.Reads(*reads), (x, shared)) if reads else 1)
+    if copies > 1:
+        require_memory((copies - 1) * bytes_in((x, shared)))
+    arguments = rotation.rotate(copies, x, calls, *shared)
+    compiled = jax.jit(trial.in_sequence(function)).lower(*arguments).compile(compiler_options)
+    if memory := compiled.memory_analysis():
+        require_memory(memory.temp_size_in_bytes + memory.output_size_in_bytes)
+    program = functools.partial(compiled, *arguments)
+    return program, time_program(program).per_call(len(arguments[1]))
+
+
+def time_elsewhere(run: Callable[[int], Sequence[Any]], calls: int) -> Timing:
+    """`run(count)` runs a program that often, and gives each kernel's start ns, end ns and name."""
+    runs = timer.GPU_RUNS if jax.default_backend() == "gpu" else timer.HOST_RUNS
+    kernels = itertools.starmap(timer.Kernel, run(runs))
+    return timer.summarize(timer.split_runs(kernels, runs)).per_call(calls)
+
+
+class Variant(NamedTuple):
+    """One way to run a problem, or else an obstacle."""
+
+    backend: str = ""
+    tactic: str = ""
+    run: Callable[..., jax.Array] | None = None  # None if the public function does just this.
+    obstacle: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One device's experts, of which only the shapes are read. Tokens choose among all `ranks`."""
+
+    experts: Experts
+    top_k: int
+    dtype: jnp.dtype
+    activation: ActivationLike
+    is_training: bool
+    ranks: int
+
+    def backend(self, name: str, to_tune: bool = False) -> str:
+        """Resolves "auto", or raises `ValueError` with the reason that there is none."""
+        choose = choice.choose_tunable_backend if to_tune else choice.choose_backend
+        return choose(name, experts_problem(self.dtype, self.experts)).name
+
+    def variants(
+        self,
+        backend: str,
+        tokens: int,
+        picks: Mapping[str, Sequence[Pick]],
+        check_count: Callable[[int], None],
+    ) -> Iterator[Variant]:
+        """The cross product of each matmul's picks. "all" means all that go with the others."""
+        rows = math.ceil(tokens * self.top_k / self.ranks)
+        job = choice.BACKENDS[backend].job(self.experts, self.top_k, self.dtype, self.is_training)
+        matmuls, automatic = job.matmuls, lookup.plan_for(job, rows)
+        options = [_picked(matmuls[name], each) for name, each in picks.items()]
+        check_count(math.prod(map(len, options)))
+
+        def run(plan: Plan, *arrays: Any) -> jax.Array:
+            return trial.layer_on(backend, resolve_activation(self.activation), plan)(*arrays)
+
+        for combination in itertools.product(*options):
+            if missing := [each for each in combination if isinstance(each, str)]:
+                yield Variant(backend, obstacle=missing[0])
+                continue
+            tactics = {name: t for name, t in zip(picks, combination, strict=True) if t}
+            form, *other_forms = {tactic.form for tactic in tactics.values()} or {automatic.form}
+            if not other_forms:
+                plan = automatic if form == automatic.form else job.heuristic(rows, form)
+                plan = plan.replace(tactics)
+                label = ", ".join(f"{n} {_label(matmuls[n], t)}" for n, t in plan.tactics.items())
+                yield Variant(backend, label, functools.partial(run, plan) if picks else None)
+            elif not any("all" in each for each in picks.values()):
+                labels = " and ".join(tactic.label for tactic in tactics.values())
+                yield Variant(backend, obstacle=f"{labels} differ in form, but share a sort")
+
+    def between_collectives(self, backend: str) -> trial.Layer:
+        """What a rank runs: `apply_experts`, told that it has only its share of the rows."""
+        pipeline = Pipeline(resolve_activation(self.activation), False, Target.of(backend))
+        return lambda *arrays: pipeline(Routed(*arrays[:3]), arrays[3], 1 / self.ranks)
+
+    def step(self, layer: trial.Layer) -> Callable[..., Any]:
+        """In training, it returns the gradients too."""
+        is_frozen = format_of(self.experts.w_up) is not None
+        return trial.with_gradients(layer, is_frozen) if self.is_training else layer
+
+    def calls_that_fit(self, calls: int) -> int:
+        """A program keeps every call's gradients."""
+        has_gradients = self.is_training and format_of(self.experts.w_up) is None
+        return rotation.calls_that_fit(calls, bytes_in(self.experts)) if has_gradients else calls
+
+    def reads(self, x: jax.Array, routes: Sequence[Any]) -> tuple[float, float]:
+        return rotation.Reads.of_layer(x, routes, self.experts)
+
+    @property
+    def tolerance(self) -> float:
+        return trial.tolerance(self.dtype, self.experts.w_up, self.is_training)
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    """A grouped matmul, of whose operands only the shapes are read."""
+
+    a: Any  # [rows, K]
+    b: Any  # [groups, K, N]
+    is_transposed: bool  # Whether a variant is given `b` as [groups, N, K].
+
+    # A tactic's other fields can be set only as some listed tactic has them.
+    FREE_FIELDS = "stages", "band_tiles"
+    SWITCHES = "swap", "stream_weights"
+    FIELDS = "tile_rows", "tile_columns", "depth", "swap", "split_k", "stream_weights", *FREE_FIELDS
+
+    def variants(
+        self, name: str, picks: Sequence[Pick], settings: Sequence[Mapping[str, int]]
+    ) -> list[Variant]:
+        """Each takes A, B and the groups' sizes. For "auto", each of `settings` sets fields.
+
+        Raises `ValueError` if the back end of this name has none.
+        """
+        groups, k, n = self.b.shape
+        problem = Problem(groups, {"A": self.a.dtype.name}, {"k": k, "n": n})
+        chosen = choice.choose_backend(name, problem)
+        backend = chosen.name
+        if not isinstance(chosen, TiledBackend):
+            if any(settings) or set(picks) != {"auto"}:
+                raise ValueError(f"the {backend} back end has no tactics")
+            return [Variant(backend)]
+        kernels = chosen.kernels(self.a.dtype)
+        choices = choices_for(kernels, self.a, self.b, is_training=self.is_transposed)
+
+        def run(tactic: Tactic, a: jax.Array, b: Any, sizes: jax.Array) -> jax.Array:
+            starts = jnp.cumsum(jnp.pad(sizes, (1, 0)))
+            if not self.is_transposed:
+                return grouped.forward(kernels, a, b, starts, a.dtype, tactic)
+            tiles = table_from_sizes(sizes, len(a), tactic.tile_rows)
+            return grouped.transposed_matmul(kernels, a, b, starts, tiles, tactic)
+
+        def variant(pick: Any, fields: Mapping[str, int]) -> Variant:
+            if isinstance(tactic := pick or self._with_fields(choices, fields), str):
+                return Variant(backend, obstacle=tactic)
+            return Variant(backend, _label(choices, tactic), functools.partial(run, tactic))
+
+        return [variant(pick, fields) for pick in _picked(choices, picks) for fields in settings]
+
+    @property
+    def tolerance(self) -> float:
+        return trial.tolerance(self.a.dtype, self.b)
+
+    def _with_fields(self, choices: Choices, fields: Mapping[str, int]) -> Tactic | str:
+        """The listed tactic with this tile that is most like the heuristic's, or an obstacle."""
+        usual = choices.choose(self.a.shape[0])
+        free = {name: value for name, value in fields.items() if name in self.FREE_FIELDS}
+        tile = {name: value for name, value in fields.items() if name not in free}
+        matches = [tactic for tactic in choices.tactics if tile.items() <= vars(tactic).items()]
+        if not matches:
+            return f"no tactic has {', '.join(f'{n}={v}' for n, v in tile.items())}"
+        listed = [name for name in self.FIELDS if name not in self.FREE_FIELDS]
+        tactic = min(
+            matches, key=lambda t: sum(getattr(t, n, 0) != getattr(usual, n, 0) for n in listed)
+        )
+        alike = (t for t in matches if dataclasses.replace(t, stages=tactic.stages) == tactic)
+        if free.get("stages", 0) > (most := max(t.stages for t in alike)):
+            return f"{tactic.label} can have at most {most} stages"
+        try:
+            return dataclasses.replace(tactic, **free)
+        except ValueError as error:
+            return str(error)
+
+
+def _picked(choices: Choices, picks: Sequence[Pick]) -> list[Any]:
+    """Tactics, with None for "auto" and an obstacle for an index past the last."""
+    listed, found = choices.tactics, list[Any]()
+    for pick in picks:
+        if isinstance(pick, str):
+            found += listed if pick == "all" else [None]
+        else:
+            missing = f"there is no tactic {pick}: the last is {len(listed) - 1}"
+            found.append(listed[pick] if pick < len(listed) else missing)
+    return list(dict.fromkeys(found))
+
+
+def _label(choices: Choices, tactic: Tactic) -> str:
+    listed = choices.tactics
+    return f"#{listed.index(tactic)} {tactic.label}" if tactic in listed else tactic.label
+
+
+class Strategy(NamedTuple):
+    """One of `STRATEGIES`, with no experts at the far end."""
+
+    name: str
+
+    def there_and_back(self, *arrays: jax.Array) -> jax.Array:
+        """Takes x, ids, routing weights and a mark for each expert, on an "expert" axis's shard.
+
+        In place of its work, an expert multiplies a row by its mark.
+        """
+
+        def stamp(arrived: Routed, marks: jax.Array, _: float) -> jax.Array:
+            assert arrived.weights is not None
+            factors = (take(marks, arrived.ids) * arrived.weights).sum(1, keepdims=True)
+            return (arrived.x * factors).astype(arrived.x.dtype)
+
+        exchange = Exchange(("expert",), len(arrays[3]), stamp)
+        return dispatch.STRATEGIES[self.name].run(exchange, Routed(*arrays[:3]), arrays[3])
+
+    def bytes_sent(self, all_rows: int, live_rows: float, hidden: int, top_k: int) -> float:
+        """There and back, for 16-bit rows. `live_rows` of `all_rows` have an expert to go to."""
+        strategy = dispatch.STRATEGIES[self.name]
+        row_bytes = hidden * (2 + (4 if strategy.RETURNS_SUMS else 2)) + 8 * top_k
+        return (all_rows if strategy.SENDS_PADDING else live_rows) * row_bytes
+
+
+@jax.jit
+def plain_codes(w: QuantizedArray) -> jax.Array:
+    """[E, N, bytes along K]. Of two `mxfp4` codes, the first is the low one."""
+
+    def convert(blocks: jax.Array) -> jax.Array:
+        codes = scheme_of(w.format).packing.unpack(blocks)[: w.shape[1]].T.view(jnp.uint8)
+        return codes[:, ::2] | codes[:, 1::2] << 4 if w.format.name == "mxfp4" else codes
+
+    return map_matrices(convert, w.codes, w.shape[:1])
+
+
+def facts() -> Iterator[tuple[str, object]]:
+    """What the library makes of this machine, for a bug report."""
+    if nbytes := rotation.cache_bytes():
+        yield "L2 bytes", nbytes
+    for dtype in "bfloat16", "float16", "float32":
+        problem = Problem(1, {"x": dtype})
+        reasons = {name: each.obstacle(problem) for name, each in choice.BACKENDS.items()}
+        chosen = next(name for name, reason in reasons.items() if not reason)
+        yield f"back end for {dtype}", "; ".join(filter(None, [chosen, *reasons.values()]))
+    path = lookup.default_path()
+    try:
+        yield "tuning table", f"{path}: {len(table.Table.read(path).entries)} entries"
+    except (OSError, table.TableError) as error:
+        yield "tuning table", f"{path}: {getattr(error, 'strerror', error)}"

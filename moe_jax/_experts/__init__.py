@@ -1,0 +1,1 @@
+"""What an expert is: its weights and its activation."""

@@ -1,0 +1,125 @@
+"""The weights of a set of experts."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from moe_jax._base import checks
+from moe_jax._experts.activations import ActivationLike, resolve_activation
+from moe_jax._quant.array import Matrix, checked_matrix, is_quantized
+
+MATRICES = "w_gate", "w_up", "w_down"
+# E experts, hidden size H, intermediate size I.
+AXES = {
+    "w_gate": "EHI",
+    "w_up": "EHI",
+    "w_down": "EIH",
+    "b_gate": "EI",
+    "b_up": "EI",
+    "b_down": "EH",
+}
+
+# For an array's name: into how many parts a `shard_map` has split each of its axes.
+type Shards = Callable[[str], tuple[int, ...]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """A pytree of E stacked MLPs, with matrices in Flax's [in, out] order.
+
+    Each matrix is an array or a `QuantizedArray`.
+
+    Attributes:
+      w_gate: [E, H, I], or None for an ungated activation.
+      w_up: [E, H, I].
+      w_down: [E, I, H].
+      b_gate: [E, I], or None.
+      b_up: [E, I], or None.
+      b_down: [E, H], or None.
+    """
+
+    w_gate: Matrix | None
+    w_up: Matrix
+    w_down: Matrix
+    b_gate: jax.Array | None = None
+    b_up: jax.Array | None = None
+    b_down: jax.Array | None = None
+
+    @property
+    def num_experts(self) -> int:
+        return self.w_up.shape[-3]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.w_up.shape[-2]
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.w_up.shape[-1]
+
+
+def up_projections(experts: Experts) -> list[tuple[Matrix, jax.Array | None]]:
+    """The (matrix, bias) pairs whose results are the activation's arguments, in order."""
+    gate = [] if experts.w_gate is None else [(experts.w_gate, experts.b_gate)]
+    return [*gate, (experts.w_up, experts.b_up)]
+
+
+def cast_experts(experts: Experts, dtype: DTypeLike | None) -> Experts:
+    """Quantised matrices stay as they are, and with no `dtype` everything does."""
+
+    def cast(w: Any) -> Any:
+        return w if dtype is None or is_quantized(w) else w.astype(dtype)
+
+    return jax.tree.map(cast, experts, is_leaf=is_quantized)
+
+
+def whole_sizes(w_up: Matrix, shards: Shards | None) -> dict[str, int]:
+    """E, H and I of the whole layer."""
+    parts = shards("w_up") if shards else (1, 1, 1)
+    return {axis: size * n for axis, size, n in zip("EHI", w_up.shape, parts, strict=True)}
+
+
+def shape_of(name: str, sizes: dict[str, int], shards: Shards | None) -> tuple[int, ...]:
+    parts = shards(name) if shards else (1, 1, 1)
+    return tuple(sizes[axis] // n for axis, n in zip(AXES[name], parts, strict=False))
+
+
+def checked_experts(
+    experts: Experts, activation: ActivationLike, shards: Shards | None = None
+) -> Experts:
+    """Returns `experts` with JAX arrays in it, or raises.
+
+    The constructor cannot check, because a pytree must take any leaves: specs, masks, stacks.
+    """
+    checks.instance("experts", experts, Experts)
+    if resolve_activation(activation).is_gated:
+        if experts.w_gate is None:
+            raise ValueError(
+                f"activation {activation!r} is gated, but experts.w_gate is None. "
+                "Give a w_gate, or use an ungated activation such as 'gelu'."
+            )
+    elif experts.w_gate is not None or experts.b_gate is not None:
+        raise ValueError(
+            f"activation {activation!r} is ungated, so experts.w_gate and experts.b_gate must be "
+            "None. To use them, choose a gated activation such as 'swiglu'."
+        )
+    arrays: dict[str, Any] = {
+        name: (checked_matrix if name in MATRICES else checks.floats)(
+            f"experts.{name}", getattr(experts, name)
+        )
+        for name in AXES
+        if getattr(experts, name) is not None or name in ("w_up", "w_down")
+    }
+    checks.rank("experts.w_up", arrays["w_up"], 3, "[E, H, I]")
+    sizes = whole_sizes(arrays["w_up"], shards)
+    checks.count("E, the number of experts,", sizes["E"], most=checks.MAX_EXPERTS)
+    checks.count("H, the hidden size of experts.w_up,", sizes["H"])
+    checks.count("I, the intermediate size of experts.w_up,", sizes["I"])
+    for name, array in arrays.items():
+        expected = shape_of(name, sizes, shards)
+        checks.shape(f"experts.{name}", array, expected, f"[{', '.join(AXES[name])}]")
+    return dataclasses.replace(experts, **arrays)

@@ -1,0 +1,119 @@
+"""The layer as a Flax Linen module."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax import nnx
+from flax.typing import Initializer
+
+from moe_jax._layer.forward import Layer
+from moe_jax._layer.initializers import unbox
+from moe_jax._layer.parameters import initial_selection_bias, parameters
+from moe_jax._layer.settings import check_settings, documents_settings
+from moe_jax._layer.variables import Frozen, SelectionBias, metadata_of, stored_names
+from moe_jax._quant.array import QuantizedArray, abstract_matrix
+from moe_jax._quant.format import WeightFormat
+
+# So that `nnx.bridge` turns these collections into the NNX module's variable types, and back.
+for _collection, _kind in ("router_state", SelectionBias), ("quantized", Frozen):
+    with contextlib.suppress(ValueError):  # Another library has the name.
+        nnx.register_variable_name(_collection, _kind)
+
+
+@documents_settings
+class MoE(Layer, nn.Module):
+    """`moe_jax.MoE` for Linen, with the same settings, methods and parameter names.
+
+    The selection bias is in the collection "router_state", and quantised weights are in
+    "quantized". Of `param_metadata`, Linen can hold "out_sharding" and "mesh", which become an
+    `nn.Partitioned`.
+
+    >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2)
+    >>> x = jnp.ones((5, 16))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+    (5, 16)
+    """
+
+    # Linen sets a module up only for the methods that its own class defines.
+    __call__, route, experts = Layer.__call__, Layer.route, Layer.experts
+
+    def __post_init__(self) -> None:
+        check_settings(self)  # Bad settings raise here rather than at the first call.
+        if self.param_metadata is not None:  # Frozen, to keep the module hashable.
+            self.param_metadata = nn.FrozenDict(self.param_metadata)
+        super().__post_init__()
+
+    def setup(self) -> None:
+        arrays: dict[str, Any] = {}
+        for name, parameter in parameters(self).items():
+            if parameter is not None:
+                init = _partitioned(parameter.init, name, parameter.metadata)
+                if parameter.format is None:
+                    box = self.param(name, init, parameter.shape, self.param_dtype, unbox=False)
+                    arrays[name] = self._unbox(box)
+                else:
+                    arrays[name] = self._quantized(name, init, parameter.shape, parameter.format)
+        if self.use_selection_bias:
+            arrays["selection_bias"] = self.variable(
+                "router_state", "selection_bias", initial_selection_bias, self
+            ).value
+        self._held = arrays
+
+    @nn.nowrap
+    def _unbox(self, box: Any) -> Any:
+        # Linen's own way adds a sharding constraint, which Explicit and manual axes refuse.
+        return nn.unbox(box) if self.parallel is None else unbox(box)
+
+    @nn.nowrap
+    def _quantized(
+        self, name: str, init: Initializer, shape: tuple[int, ...], weight_format: WeightFormat
+    ) -> QuantizedArray:
+        def create() -> dict[str, Any]:
+            return _fields(init(self.make_rng("params"), shape, self.param_dtype))
+
+        boxes: Any = self.variable("quantized", name, create, unbox=False).value
+        field_of = {stored: field for field, stored in stored_names(weight_format).items()}
+        model = abstract_matrix(shape[1:], weight_format)
+        if boxes.keys() != (expected := _fields(model).keys()):
+            raise ValueError(
+                f"For {weight_format}, {name} must hold {sorted(expected)}, "
+                f"but it has {sorted(boxes)}."
+            )
+        fields = {field_of[stored]: self._unbox(box) for stored, box in boxes.items()}
+        return dataclasses.replace(model, **fields)
+
+    @nn.nowrap
+    def _arrays(self) -> dict[str, Any]:
+        return self._held
+
+
+def _partitioned(init: Initializer, name: str, metadata: Mapping[str, Any]) -> Initializer:
+    if not metadata:
+        return init
+    if set(metadata) - {"mesh"} != {"out_sharding"}:
+        raise ValueError(
+            f"In Linen, param_metadata[{name!r}] takes 'out_sharding' and optionally 'mesh', "
+            f"but got {sorted(metadata)}."
+        )
+    return nn.with_partitioning(init, tuple(metadata["out_sharding"]), metadata.get("mesh"))
+
+
+def _fields(box: Any) -> dict[str, Any]:
+    """A `QuantizedArray`'s arrays by stored name, each partitioned to match `box` if that is."""
+    matrices = unbox(box)
+
+    def partition(field: str, array: jax.Array) -> Any:
+        if not isinstance(box, nn.Partitioned):
+            return array
+        names = metadata_of(field, array, {"out_sharding": box.names})["out_sharding"]
+        return dataclasses.replace(box, value=array, names=names)
+
+    return {
+        stored: partition(field, array)
+        for field, stored in stored_names(matrices.format).items()
+        if (array := getattr(matrices, field)) is not None
+    }

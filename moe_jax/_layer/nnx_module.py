@@ -1,0 +1,77 @@
+"""The layer as a Flax NNX module."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from moe_jax._layer.forward import Layer
+from moe_jax._layer.initializers import unbox
+from moe_jax._layer.parameters import NAMES, initial_selection_bias, parameters
+from moe_jax._layer.settings import documents_settings
+from moe_jax._layer.variables import QuantizedWeight, SelectionBias
+from moe_jax._quant.array import QuantizedArray
+from moe_jax._quant.format import resolve_format
+
+_ARRAYS = jax.Array, np.ndarray, QuantizedArray
+_ONLY_TO_BUILD = "kernel_init", "down_init", "router_init", "bias_init", "param_metadata"
+
+
+@documents_settings
+@dataclasses.dataclass(eq=False, repr=False)
+class MoE(Layer, nnx.Module):
+    """A Mixture-of-Experts layer: a router, its experts, and optionally a shared expert.
+
+    It also needs `rngs`, the source of the "params" keys.
+
+    >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2, rngs=nnx.Rngs(0))
+    >>> y, aux = layer(jnp.ones((3, 5, 16)), return_aux=True)
+    >>> y.shape, aux.tokens_per_expert.sum().item()
+    ((3, 5, 16), 30)
+
+    """
+
+    _: dataclasses.KW_ONLY
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), but got {rngs!r}.")
+        self.weight_format = resolve_format(self.weight_format)
+        for name, parameter in parameters(self).items():
+            if parameter is None:
+                setattr(self, name, nnx.data(None))
+                continue
+            value: Any = parameter.init(rngs.params(), parameter.shape, self.param_dtype)
+            if parameter.format is None:
+                setattr(self, name, nnx.Param(value, **parameter.metadata))
+            else:
+                is_boxed = isinstance(value, nnx.VariableMetadata)
+                metadata = value.metadata if is_boxed else parameter.metadata
+                setattr(self, name, QuantizedWeight(unbox(value), metadata))
+        bias = initial_selection_bias(self)
+        self.selection_bias = nnx.data(SelectionBias(bias) if self.use_selection_bias else None)
+        # Layers with the same settings must have equal graphs, and two closures are never equal.
+        for name in _ONLY_TO_BUILD:
+            delattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        if isinstance(held, nnx.Variable | QuantizedWeight) and isinstance(value, _ARRAYS):
+            raise TypeError(
+                f"Assigning an array would take {name} out of the layer's variables, where "
+                f"optimisers and checkpoints look. Write layer.{name}[...] = value."
+            )
+        super().__setattr__(name, value)
+
+    def _arrays(self) -> dict[str, Any]:
+        members = {name: getattr(self, name) for name in NAMES}
+        return {
+            name: member.get_value()
+            if isinstance(member, nnx.Variable | QuantizedWeight)
+            else member
+            for name, member in members.items()
+            if member is not None
+        }

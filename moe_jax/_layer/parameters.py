@@ -1,0 +1,133 @@
+"""The layer's parameters. Their names and shapes are a stored format: see docs/layer.md."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax.typing import Initializer
+
+from moe_jax._experts.activations import resolve_activation
+from moe_jax._experts.weights import AXES, MATRICES, Experts, shape_of
+from moe_jax._layer.initializers import (
+    for_down,
+    one_expert,
+    per_expert,
+    per_shard,
+    replicated,
+    without_metadata,
+)
+from moe_jax._layer.settings import Settings, check_settings, layout_of, sizes_of
+from moe_jax._quant.array import format_of
+from moe_jax._quant.format import WeightFormat, resolve_format
+
+SHARED = "shared_"
+NAMES = (
+    *("w_router", "b_router", "selection_bias", "shared_w_router"),
+    *AXES,
+    *(SHARED + name for name in AXES),
+)
+
+
+class Parameter(NamedTuple):
+    shape: tuple[int, ...]
+    init: Initializer
+    metadata: Mapping[str, Any] = MappingProxyType({})
+    format: WeightFormat | None = None  # If set, `init` makes a `QuantizedArray`.
+
+
+def parameters(settings: Settings) -> dict[str, Parameter | None]:
+    """Every weight that a layer can have, with None for those this one lacks."""
+    check_settings(settings)
+    kernel_init, down_init = settings.kernel_init, settings.down_init
+    router_init, bias_init = settings.router_init, settings.bias_init
+    hidden, experts = settings.hidden_size, settings.num_experts
+    layout = layout_of(settings)
+    shared_sizes = {"H": hidden, "I": settings.shared_intermediate_size}
+    is_gated = resolve_activation(settings.activation).is_gated
+    weight_format = resolve_format(settings.weight_format)
+
+    def optional(wanted: Any, shape: tuple[int, ...], init: Initializer) -> Parameter | None:
+        return Parameter(shape, replicated(init, layout)) if wanted else None
+
+    found = {
+        "w_router": optional(True, (hidden, experts), router_init),
+        "b_router": optional(settings.use_router_bias, (experts,), without_metadata(bias_init)),
+        "shared_w_router": optional(
+            settings.use_shared_gate, (hidden, 1), without_metadata(router_init)
+        ),
+    }
+    for name, axes in AXES.items():
+        is_matrix = name in MATRICES
+        wanted = (is_matrix or settings.use_bias) and (is_gated or not name.endswith("gate"))
+        matrix_init = (down_init or for_down(kernel_init)) if name == "w_down" else kernel_init
+        init = matrix_init if is_matrix else bias_init
+        shape = shape_of(name, sizes_of(settings), layout.manual_shards if layout else None)
+        own_format = weight_format if is_matrix else None
+        if layout is None:
+            routed = Parameter(shape, per_expert(init, own_format), format=own_format)
+        else:
+            sharded = per_shard(
+                init, own_format, layout, name, shape_of(name, sizes_of(settings), None)
+            )
+            routed = Parameter(shape, sharded, layout.metadata(name), own_format)
+        found[name] = routed if wanted else None
+        found[SHARED + name] = optional(
+            wanted and settings.shared_intermediate_size,
+            tuple(shared_sizes[axis] for axis in axes[1:]),
+            one_expert(init),
+        )
+    return _with_metadata(found, settings.param_metadata or {})
+
+
+def _with_metadata(
+    found: dict[str, Parameter | None], metadata: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Parameter | None]:
+    for name, entries in metadata.items():
+        if (parameter := found.get(name)) is None:
+            raise ValueError(
+                f"param_metadata names {name!r}, but this layer's parameters are "
+                f"{', '.join(name for name in found if found[name])}."
+            )
+        if not isinstance(entries, Mapping):
+            raise TypeError(
+                f"param_metadata[{name!r}] must be a mapping such as {{'out_sharding': (...)}}, "
+                f"but got {entries!r}."
+            )
+        found[name] = parameter._replace(
+            init=without_metadata(parameter.init), metadata={**parameter.metadata, **entries}
+        )
+    return found
+
+
+def initial_selection_bias(settings: Settings) -> jax.Array:
+    zeros, layout = jnp.zeros(settings.num_experts, jnp.float32), layout_of(settings)
+    return layout.replicate(zeros) if layout else zeros
+
+
+def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:
+    """Raises unless `arrays` are what `settings` call for: users can replace either."""
+    found = parameters(settings)
+    shapes = {name: parameter and parameter.shape for name, parameter in found.items()}
+    shapes["selection_bias"] = (settings.num_experts,) if settings.use_selection_bias else None
+    for name, shape in shapes.items():
+        if shape is None and name in arrays:
+            raise ValueError(f"{name} is set, but this layer's settings do not call for it.")
+        if shape is not None and name not in arrays:
+            raise ValueError(f"{name} is missing, but this layer's settings call for it.")
+        if shape is not None and arrays[name].shape != shape:
+            raise ValueError(
+                f"For this layer's sizes, {name} must have shape {shape}, "
+                f"but got {arrays[name].shape}."
+            )
+    for name, parameter in found.items():
+        if parameter and (held := format_of(arrays[name])) != parameter.format:
+            raise ValueError(
+                f"{name} has weight format {held}, but this layer's settings call for "
+                f"{parameter.format}. Use moe_jax.quantize or dequantize to change it."
+            )
+
+
+def experts_in(arrays: Mapping[str, Any], prefix: str = "") -> Experts:
+    return Experts(**{name: arrays.get(prefix + name) for name in AXES})  # type: ignore[arg-type]

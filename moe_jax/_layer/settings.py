@@ -1,0 +1,127 @@
+"""The layer's settings. Each is declared here once, for NNX, Linen and `load_layer`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.typing import Initializer
+from jax.typing import DTypeLike
+
+from moe_jax._backends.choice import BACKEND_NAMES
+from moe_jax._base import checks
+from moe_jax._experts.activations import ActivationLike, resolve_activation
+from moe_jax._parallel.config import Parallel
+from moe_jax._parallel.layout import Layout
+from moe_jax._quant.format import FormatLike, resolve_format
+from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule
+
+_LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+
+
+def _setting(default: Any, check: Callable[..., Any], **options: Any) -> Any:
+    """`check(name, value, **options)` raises for a bad value."""
+    return dataclasses.field(
+        default=default, metadata={"check": functools.partial(check, **options)}
+    )
+
+
+def _check_initializer(name: str, init: Any) -> None:
+    if not callable(init):
+        raise TypeError(f"{name} must be a function of (key, shape, dtype), but got {init!r}.")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Settings:
+    """The base of both modules, whose docstrings end with this list.
+
+    Args:
+      hidden_size: H, the width of a token.
+      intermediate_size: I, the width inside an expert.
+      num_experts: E.
+      top_k: How many experts each token goes to.
+      activation: "swiglu", "geglu", "relu", "relu2", "gelu", "silu", "identity", or a
+        `ClampedSwiGLU`.
+      routing: How router logits become experts and weights.
+      use_bias: Whether every expert's projections have biases, the shared expert's too.
+      use_router_bias: Whether the router's logits have a trained bias.
+      use_selection_bias: Whether there is a `SelectionBias`, which steers only the choice.
+      shared_intermediate_size: The width inside an expert that every token goes to; 0 for none.
+      use_shared_gate: Whether sigmoid(x · shared_w_router) weighs the shared expert.
+      dtype: The dtype of the experts' arithmetic and of the output; by default the common one of
+        x and the parameters. Parameters of another dtype are cast on every call.
+      param_dtype: The dtype that parameters are created in.
+      router_dtype: The dtype of the router's logits.
+      weight_format: A `WeightFormat` or its name, to hold the routed experts quantised and frozen.
+      backend: "auto", "hopper", "triton", "xla" or "reference".
+      parallel: A `Parallel`, to spread the layer over a mesh. The experts are created sharded.
+      kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
+        [1, in, out], so any of Flax's initialisers finds the right fan-in.
+      down_init: Initialises the down matrices, by default as `kernel_init` does, with the names
+        of its last two axes swapped.
+      router_init: Initialises `w_router` and `shared_w_router`.
+      bias_init: Initialises biases.
+      param_metadata: Metadata by parameter name, such as
+        `{"w_up": {"out_sharding": ("expert", None, None)}}`.
+    """
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    _: dataclasses.KW_ONLY
+    activation: ActivationLike = _setting("swiglu", lambda _, value: resolve_activation(value))
+    routing: RoutingRule = _setting(DEFAULT_RULE, checks.instance, kind=RoutingRule)
+    use_bias: bool = _setting(False, checks.flag)
+    use_router_bias: bool = _setting(False, checks.flag)
+    use_selection_bias: bool = _setting(False, checks.flag)
+    shared_intermediate_size: int = _setting(0, checks.count, least=0)
+    use_shared_gate: bool = _setting(False, checks.flag)
+    dtype: DTypeLike | None = _setting(None, checks.float_dtype)
+    param_dtype: DTypeLike = _setting(jnp.float32, checks.float_dtype)
+    router_dtype: DTypeLike = _setting(jnp.float32, checks.float_dtype)
+    weight_format: FormatLike | None = _setting(None, lambda _, value: resolve_format(value))
+    backend: str = _setting("auto", checks.choice, options=BACKEND_NAMES)
+    parallel: Parallel | None = _setting(None, checks.instance, kind=Parallel)
+    kernel_init: Initializer = _setting(_LECUN_NORMAL, _check_initializer)
+    down_init: Initializer | None = _setting(None, _check_initializer)
+    router_init: Initializer = _setting(_LECUN_NORMAL, _check_initializer)
+    bias_init: Initializer = _setting(jax.nn.initializers.zeros, _check_initializer)
+    param_metadata: Mapping[str, Mapping[str, Any]] | None = _setting(None, checks.mapping)
+
+
+def documents_settings[T: type](module: T) -> T:
+    module.__doc__ = (module.__doc__ or "").rstrip() + (Settings.__doc__ or "").partition("list.")[
+        2
+    ]
+    return module
+
+
+def check_settings(settings: Settings) -> None:
+    """Every call does this again, since users may change a module's attributes."""
+    checks.count("hidden_size", settings.hidden_size)
+    checks.count("intermediate_size", settings.intermediate_size)
+    checks.count("num_experts", settings.num_experts, most=checks.MAX_EXPERTS)
+    for field in dataclasses.fields(Settings):
+        if field.kw_only and (value := getattr(settings, field.name)) is not field.default:
+            field.metadata["check"](field.name, value)
+    check_rule(settings.routing, settings.num_experts, settings.top_k)
+    if settings.use_shared_gate and not settings.shared_intermediate_size:
+        raise ValueError(
+            "use_shared_gate=True needs a shared expert, but shared_intermediate_size is 0."
+        )
+
+
+def sizes_of(settings: Settings) -> dict[str, int]:
+    return {"E": settings.num_experts, "H": settings.hidden_size, "I": settings.intermediate_size}
+
+
+def layout_of(settings: Settings) -> Layout | None:
+    """Where the arrays lie, on the mesh that is in force now."""
+    if settings.parallel is None:
+        return None
+    layout = Layout.of(settings.parallel)
+    layout.check(sizes_of(settings), resolve_format(settings.weight_format))
+    return layout

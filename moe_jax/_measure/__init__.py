@@ -1,1 +1,0 @@
-"""Timing and checking, for the tuner and the benchmarks."""

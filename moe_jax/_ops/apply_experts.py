@@ -1,0 +1,130 @@
+"""`apply_experts`: checks its arguments, then hands them to a back end on each device."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from moe_jax._backends.base import Backend, Recipe, Routed
+from moe_jax._backends.choice import BACKEND_NAMES, choose_backend
+from moe_jax._backends.problem import experts_problem
+from moe_jax._backends.staging import Staged, Target
+from moe_jax._base import checks
+from moe_jax._base.context import with_standard_promotion
+from moe_jax._base.meshes import on_whole_arrays, shard_like
+from moe_jax._experts.activations import Activation, ActivationLike, resolve_activation
+from moe_jax._experts.weights import Experts, cast_experts, checked_experts
+from moe_jax._parallel.config import Parallel
+from moe_jax._parallel.layout import Layout
+from moe_jax._parallel.shard import apply_in_parallel
+from moe_jax._tuning.lookup import plan_for
+
+
+def apply_experts(
+    x: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike | None,
+    experts: Experts,
+    activation: ActivationLike = "swiglu",
+    weight_input: bool = False,
+    backend: str = "auto",
+    parallel: Parallel | None = None,
+) -> jax.Array:
+    """Returns y[t] = Σⱼ weights[t, j] · expert[ids[t, j]](x[t]), in x's dtype.
+
+    >>> doubler = Experts(None, w_up=jnp.full((1, 1, 1), 2.0), w_down=jnp.ones((1, 1, 1)))
+    >>> x, ids, weights = jnp.array([[3.0]]), jnp.array([[0, -1]]), jnp.array([[0.5, 9.0]])
+    >>> apply_experts(x, ids, weights, doubler, activation="relu").tolist()
+    [[3.0]]
+
+    Args:
+      x: [..., H].
+      ids: Integers [..., k]. One outside [0, E) means "no expert" and adds exactly zero. A
+        repeated one counts each time.
+      weights: [..., k], or None for ones.
+      experts: The matrices and biases.
+      activation: As for `MoE`.
+      weight_input: Whether a weight multiplies the expert's input rather than its output.
+      backend: As for `MoE`.
+      parallel: How to spread the work over a mesh. Inside a `jax.shard_map`, the arrays are this
+        device's shards, and the tokens are the same along the tensor axis.
+    """
+    return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, parallel)[0]
+
+
+@with_standard_promotion
+def apply_and_count(
+    x: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike | None,
+    experts: Experts,
+    activation: ActivationLike,
+    weight_input: bool,
+    backend: str,
+    parallel: Parallel | None,
+    dtype: DTypeLike | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`apply_experts` with the experts cast to `dtype`, and the number of pairs dropped."""
+    layout = None if parallel is None else Layout.of(parallel)
+    experts = checked_experts(experts, activation, layout.manual_shards if layout else None)
+    x = checks.floats("x", x)
+    checks.last_axis("x", x, experts.hidden_size * _hidden_shards(layout), "H")
+    ids = checks.ids("ids", ids, x)
+    weights = None if weights is None else checks.float32s("weights", weights)
+    if weights is not None:
+        checks.shape("weights", weights, ids.shape, "ids.shape")
+    checks.flag("weight_input", weight_input)
+    checks.choice("backend", backend, BACKEND_NAMES)
+    target = Target.of(backend, x, experts, mesh=layout and layout.mesh)
+    pipeline = Pipeline(resolve_activation(activation), bool(weight_input), target)
+    none_dropped = jnp.zeros((), jnp.int32)
+    if layout is None or ids.size == 0:
+        experts = cast_experts(experts, dtype)
+    if ids.size == 0:
+        target.run(choose_backend, backend, experts_problem(x.dtype, experts))
+        return jnp.zeros_like(x), none_dropped
+
+    if layout is not None:
+        y, dropped = apply_in_parallel(layout, pipeline, Routed(x, ids, weights), experts, dtype)
+        return shard_like(y, x, last_axis=True), dropped
+
+    def run(routed: Routed, experts: Experts) -> jax.Array:
+        return pipeline(jax.tree.map(_as_rows, routed), experts).reshape(x.shape)
+
+    y = on_whole_arrays(run, Routed(x, ids, weights), experts)
+    return shard_like(y, x, last_axis=True), none_dropped
+
+
+def _hidden_shards(layout: Layout | None) -> int:
+    return 1 if layout is None else layout.manual_shards("w_up")[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """`apply_experts` on one device, for checked rows."""
+
+    activation: Activation
+    weight_input: bool
+    target: Target
+
+    def __call__(self, routed: Routed, experts: Experts, live_share: float = 1.0) -> jax.Array:
+        def run(backend: Backend, routed: Routed, experts: Experts) -> jax.Array:
+            checks.rows("rows × top_k", routed.ids.size)
+            plans = []
+            if backend.has_tactics:
+                rows, top_k = math.ceil(routed.ids.size * live_share), routed.ids.shape[1]
+                jobs = (backend.job(experts, top_k, routed.x.dtype, t) for t in (False, True))
+                plans = [plan_for(job, rows) for job in jobs]
+            recipe = Recipe(self.activation, self.weight_input, live_share, *plans)
+            return backend.apply_experts(routed, experts, recipe)
+
+        problem = experts_problem(routed.x.dtype, experts)
+        choose = functools.partial(choose_backend, self.target.backend, problem)
+        return Staged(self.target, choose, run)(routed, experts)
+
+
+def _as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(-1, array.shape[-1])

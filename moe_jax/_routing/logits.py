@@ -1,0 +1,65 @@
+"""The router's matmul. With few tokens, it is cut up so that XLA spreads it over a GPU."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
+
+from moe_jax._base.device import current_device
+from moe_jax._base.meshes import global_axes
+
+_FEW_TOKENS = 1024
+_PART = 64  # A part's inputs are a multiple of this.
+_MOST_PARTS = 8
+
+
+def logits_of(x: jax.Array, w: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """`x @ w` with the full precision of `dtype`: near ties, rounding changes the routing."""
+    # Products of equal 16-bit types are exact in float32, so those need no slow float32 matmul.
+    if not (x.dtype == w.dtype and jnp.dtype(dtype) == jnp.float32):
+        x, w = x.astype(dtype), w.astype(dtype)
+    tokens, multiply = math.prod(x.shape[:-1]), _whole
+    may_be_sharded = bool(global_axes(x, w))  # Cutting up a sharded H would move data.
+    can_be_cut = len(w) % _PART == 0 and not may_be_sharded
+    if current_device(x, w).is_gpu and can_be_cut and 0 < tokens <= _FEW_TOKENS:
+        multiply = _of_one_token if tokens == 1 else _in_parts
+    return multiply(x, w).astype(dtype)
+
+
+def _whole(x: jax.Array, w: jax.Array) -> jax.Array:
+    return _einsum("...h,he->...e", x, w)
+
+
+def _in_parts(x: jax.Array, w: jax.Array) -> jax.Array:
+    """XLA would choose the parts itself, but pad both operands unless they divide H."""
+    parts = max(n for n in range(1, _MOST_PARTS + 1) if len(w) % (n * _PART) == 0)
+    x, w = x.reshape(*x.shape[:-1], parts, -1), w.reshape(parts, -1, w.shape[1])
+    return _einsum("...ph,phe->p...e", x, w).sum(0)
+
+
+@custom_vmap
+def _summed_twice(x: jax.Array, w: jax.Array) -> jax.Array:
+    """XLA would leave a sum over all of H to a few blocks."""
+    products = x.reshape(-1, 1).astype(jnp.float32) * w.astype(jnp.float32)
+    parts = products.reshape(-1, math.gcd(len(w), 2 * _PART), w.shape[1])
+    sums = jax.lax.optimization_barrier(parts.sum(1))
+    return sums.sum(0).reshape(*x.shape[:-1], -1)
+
+
+@_summed_twice.def_vmap
+def _of_mapped_tokens(_: int, is_mapped: list[bool], *operands: Any) -> tuple[jax.Array, bool]:
+    """A batch's partial sums would be far larger than the batch."""
+    return jax.vmap(_whole, tuple(0 if each else None for each in is_mapped))(*operands), True
+
+
+# `custom_vmap` has no gradient of its own.
+_of_one_token = jax.custom_jvp(lambda x, w: _summed_twice(x, w))
+_of_one_token.defjvps(lambda dx, _, x, w: _whole(dx, w), lambda dw, _, x, w: _whole(x, dw))
+
+
+def _einsum(subscripts: str, x: jax.Array, w: jax.Array) -> jax.Array:
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, x, w, precision=precision, preferred_element_type=jnp.float32)

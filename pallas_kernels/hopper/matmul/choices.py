@@ -1,0 +1,121 @@
+"""The tactics that a matmul can run with on Hopper, and the heuristic that picks one."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from pallas_kernels.contract import FP8_BLOCK, Choices, Form, busy_expert_rows
+from pallas_kernels.hopper.matmul.tactic import CHUNK, ITEM_BYTES, LARGE, MIN_STAGES, HopperTactic
+
+# The swapped form's tile heights. Taller ones leave too little shared memory for stages.
+_SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160
+_WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
+# Blocks that run side by side share rows through L2 even when a whole band is too large for it.
+_MIN_BAND_TILES = 24
+_SPLITS, _MIN_SPLIT_INPUTS = (2, 4), 1024  # Adding up takes as long as a few hundred inputs.
+# A block's weights in flight that keep memory busy. With more, they arrive 2% to 5% slower.
+_BYTES_IN_FLIGHT = 64 * 1024
+_NARROW_BANDS = 1, 8  # With one tile to a band, tiles run along the columns first.
+
+
+class HopperChoices(Choices[HopperTactic]):
+    tactic_type = HopperTactic
+
+    @property
+    def forms(self) -> list[Form]:
+        swapped = [Form(rows, True) for rows in _SWAPPED_ROWS]
+        if self.is_training:
+            return [LARGE]
+        if self.coding.kind == "fp8":
+            return [Form(CHUNK, False), LARGE]
+        # Each decoded weight should serve as many rows as the registers allow.
+        return swapped if self.coding.is_packed else [*swapped, LARGE]
+
+    @property
+    def widths(self) -> list[int]:
+        if self.coding.is_packed:
+            narrowest = 2 * CHUNK  # Decoding takes two consumers to keep up with memory.
+        else:  # The fp8 epilogue needs whole blocks to find their scales.
+            narrowest = FP8_BLOCK if self.coding.group else CHUNK
+        wider = (width for width in (4 * CHUNK, 2 * CHUNK) if narrowest < width < 2 * self.shape[2])
+        return [*(width for width in wider if width * self.matrices <= _WIDEST), narrowest]
+
+    def tactic(self, form: Form, width: int) -> HopperTactic:
+        consumers = min(2, (width if form.swap else form.tile_rows) // CHUNK)
+        row_tile_bytes = form.tile_rows * self.shape[1] * self.coding.row_item_bytes
+        band_tiles = max(_MIN_BAND_TILES, self.gpu.l2_bytes // 2 // row_tile_bytes)
+        depth = self._depth(form.tile_rows)
+        tactic = HopperTactic(
+            form.tile_rows, width, MIN_STAGES, consumers, form.swap, band_tiles, depth
+        )
+        is_streamed = form == self.forms[0] and self.coding.kind != "dense"
+        return self._with_stages(dataclasses.replace(tactic, stream_weights=is_streamed))
+
+    def variants(self, form: Form, width: int) -> Iterator[HopperTactic]:
+        yield (usual := self.tactic(form, width))
+        most = self._most_stages(usual)
+        if usual.stages < most:
+            yield dataclasses.replace(usual, stages=most)
+        elif most > MIN_STAGES:
+            yield dataclasses.replace(usual, stages=max(MIN_STAGES, most // 2))
+        if self.coding.is_packed and usual.depth > CHUNK:
+            yield self._with_stages(dataclasses.replace(usual, depth=usual.depth // 2))
+        if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
+            yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _NARROW_BANDS)
+        if form in (self.forms[0], self.forms[-1]) and not self.is_training:
+            yield dataclasses.replace(usual, stream_weights=not usual.stream_weights)
+        yield from self.splits(usual)
+
+    def splits(self, tactic: HopperTactic) -> list[HopperTactic]:
+        """`tactic` with each `split_k` that leaves a block enough to do, the largest last."""
+        if self.is_training or tactic.form != self.forms[0]:  # Taller tiles are seldom few.
+            return []
+        steps = math.ceil(self.shape[1] / tactic.depth)
+        sizes = (n for n in _SPLITS if steps % n == 0 and self.shape[1] >= n * _MIN_SPLIT_INPUTS)
+        return [dataclasses.replace(tactic, split_k=size) for size in sizes]
+
+    def likely_best(self, rows: int, form: Form) -> HopperTactic:
+        # Wide tiles read the rows less often, which matters once they are tall. Narrow ones keep
+        # every SM busy when the work is small.
+        is_light = self.coding.kind == "dense" and form.tile_rows <= 96
+        suitable = (
+            width
+            for width in self.widths
+            if not (is_light and width * self.matrices > 128)
+            and self.likely_tiles(rows, form, width) >= 0.75 * self.gpu.sms
+        )
+        tactic = self.tactic(form, next(suitable, self.widths[-1]))
+
+        # Half of the SMs keep memory busy, but decoding wants nearly all.
+        busy_sms = self.gpu.sms * (0.9 if self.coding.is_packed else 0.5)
+        most = busy_sms / self.likely_tiles(rows, form, tactic.tile_columns)
+        if splits := [split for split in self.splits(tactic) if split.split_k <= most]:
+            return splits[-1]  # With so few tiles, the results are few too.
+        # Streamed weights leave most of L2 to the results, and slow down once those are many.
+        experts, _, columns = self.shape
+        results_fit = rows * columns * ITEM_BYTES <= self.gpu.l2_bytes // 2
+        has_few_results = results_fit and busy_expert_rows(rows, experts) <= 32
+        return tactic if has_few_results else dataclasses.replace(tactic, stream_weights=False)
+
+    def _depth(self, tile_rows: int) -> int:
+        """Deep steps wait on barriers less often, but shared memory must still hold a few."""
+        if not self.coding.is_packed:
+            return FP8_BLOCK if self.coding.kind == "fp8" else CHUNK
+        is_lightest = (tile_rows, self.coding.bits) == (16, 4)
+        deepest = min(256 if is_lightest else 128 if tile_rows <= 96 else CHUNK, self.shape[1])
+        return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)
+
+    def _with_stages(self, tactic: HopperTactic) -> HopperTactic:
+        stages = self._most_stages(tactic)
+        if tactic.tile_rows <= CHUNK:
+            step_bytes = self.matrices * tactic.tile_columns * tactic.depth * self.coding.bits // 8
+            stages = min(stages, max(MIN_STAGES, _BYTES_IN_FLIGHT // step_bytes))
+        return dataclasses.replace(tactic, stages=stages)
+
+    def _most_stages(self, tactic: HopperTactic) -> int:
+        most = tactic.most_stages(self.matrices, self.gpu.smem_bytes, self.coding)
+        if not self.saved:
+            return most
+        # Each stage must also hold a chunk of all the results, however narrow the tile is.
+        results_bytes = (self.saved + 1) * tactic.tile_rows * CHUNK * ITEM_BYTES
+        return min(most, self.gpu.smem_bytes // results_bytes)

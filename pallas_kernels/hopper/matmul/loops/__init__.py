@@ -1,0 +1,18 @@
+"""The main loops: one for each way in which weights get into the tensor cores."""
+
+from pallas_kernels.contract import Operands, Transposed
+from pallas_kernels.hopper.matmul.loops.base import MainLoop
+from pallas_kernels.hopper.matmul.loops.dense import DenseLoop, TransposedLoop
+from pallas_kernels.hopper.matmul.loops.fp8 import Fp8Loop
+from pallas_kernels.hopper.matmul.loops.packed import PackedLoop
+from pallas_kernels.hopper.matmul.loops.saved import SavedLoop
+
+
+def loop_for(operands: Operands) -> type[MainLoop]:
+    if operands.saved:
+        return SavedLoop
+    if isinstance(operands.weights[0], Transposed):
+        return TransposedLoop
+    if operands.coding.is_packed:
+        return PackedLoop
+    return Fp8Loop if operands.coding.kind == "fp8" else DenseLoop

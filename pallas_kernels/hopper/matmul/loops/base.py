@@ -1,0 +1,138 @@
+"""What every main loop has: its buffers, and the producer that fills them."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.contract import OneToken, Operands, Ref
+from pallas_kernels.hopper import ptx
+from pallas_kernels.hopper.common import NOWHERE, SWIZZLE_BYTES, Layout, row_tiling
+from pallas_kernels.hopper.launch import MEMBER
+from pallas_kernels.hopper.matmul.ring import Copy, Ring
+from pallas_kernels.hopper.matmul.schedule import Tile
+from pallas_kernels.hopper.matmul.store import Staging
+from pallas_kernels.hopper.matmul.tactic import HopperTactic
+
+
+@dataclasses.dataclass(frozen=True)
+class MainLoop(abc.ABC):
+    operands: Operands
+    tactic: HopperTactic
+    ring: Ring
+    x_smem: Ref  # [stages, parts, tile_rows, 128 bytes]; the parts lie side by side in `x`.
+    weights_smem: Any  # References, in the shape of what `weights_scratch` returned.
+    staging_smem: Ref
+
+    @staticmethod
+    def prepare(operands: Operands) -> Operands:
+        """Reshapes arrays before the launch. No data moves."""
+        return operands
+
+    @staticmethod
+    @abc.abstractmethod
+    def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
+        """A pytree of buffers for all stages."""
+
+    @staticmethod
+    def copies_per_buffer(operands: Operands) -> int:
+        """In each step."""
+        return len(operands.weights)
+
+    @abc.abstractmethod
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        """For the step that starts `offset` inputs along K."""
+
+    @abc.abstractmethod
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        """This consumer's share of a tile, matrix by matrix, in float32 chunks of 64 columns.
+
+        The chunks are transposed if the tactic swaps.
+        """
+
+    @classmethod
+    def scratch(cls, operands: Operands, tactic: HopperTactic, out_dtype: Any) -> dict[str, Any]:
+        dtype, weights = operands.x.dtype, cls.weights_scratch(operands, tactic)
+        width = SWIZZLE_BYTES // dtype.itemsize
+        parts = tactic.depth // width
+        # Mosaic hides from TMA an axis that is just one part long, so a second would not be zero.
+        assert parts == 1 or operands.x.shape[1] > width
+        x_shape = tactic.stages, parts, tactic.tile_rows, width
+        copies = cls.copies_per_buffer(operands) * len(jax.tree.leaves(weights))
+        copies += 1 if operands.copies_rows else parts
+        return {
+            "x_smem": plgpu.SMEM(x_shape, dtype, transforms=row_tiling(dtype)),
+            "weights_smem": weights,
+            "staging_smem": Staging.scratch(tactic, out_dtype),
+            "barriers": Ring.barriers(tactic.stages, copies, tactic.consumers),
+        }
+
+    @property
+    def steps(self) -> int:
+        """This block's steps per tile. Where the last one passes the end of `x`, it reads zeros."""
+        per_term = pl.cdiv(self.operands.x.shape[1], self.tactic.depth)
+        assert per_term % self.tactic.split_k == 0
+        return len(self.operands.terms) * per_term // self.tactic.split_k
+
+    @property
+    def skipped_steps(self) -> jax.Array | int:
+        """Those that a split leaves to the cluster's earlier blocks."""
+        return lax.axis_index(MEMBER) * self.steps if self.tactic.split_k > 1 else 0
+
+    @property
+    def ring_steps(self) -> int:
+        """`steps`, and any that serve the epilogue."""
+        return self.steps
+
+    def source_rows(self, tile: Tile, offsets: jax.Array, layout: Layout) -> jax.Array:
+        """The rows of `x` that these rows of `tile` read, or `NOWHERE` for padding."""
+        gather, starts = self.operands.gather, self.operands.group_starts
+        if starts is not None:
+            rows = starts[tile.expert] + tile.row_in_expert + offsets
+        elif isinstance(gather, OneToken):
+            rows = offsets  # Only the first is live.
+        elif gather is not None:
+            rows = ptx.take(gather, tile.row + offsets, layout=layout)
+        else:
+            rows = tile.row + offsets
+        return jnp.where(offsets < tile.live_rows, rows, NOWHERE)
+
+    def outlet(self, first_step: jax.Array, consumer: jax.Array) -> Any:
+        """What a consumer's epilogue sends a tile's results through."""
+        return Staging(self.staging_smem, consumer)
+
+    def load(self, first_step: jax.Array, tile: Tile) -> None:
+        """The producer starts all of a tile's steps."""
+        terms = self.operands.terms
+        steps = self.steps // len(terms)
+        for i, term in enumerate(terms):
+            dataclasses.replace(self, operands=term)._load_term(first_step + i * steps, tile)
+
+    def _load_term(self, first_step: jax.Array, tile: Tile) -> None:
+        x_gmem, (parts, height, width) = self.operands.x, self.x_smem.shape[1:]
+        rows = None
+        if self.operands.copies_rows:
+            rows = self.source_rows(tile, *ptx.row_offsets(height))
+
+        @pl.loop(0, self.steps)
+        def _(i: jax.Array) -> None:
+            step, offset = first_step + i, (self.skipped_steps + i) * self.tactic.depth
+            stage = self.ring.stage(step)
+            weights = list(self.weight_copies(tile, offset, stage))
+            streamed, copies = (weights, []) if self.tactic.stream_weights else ([], weights)
+            if rows is not None:
+                # Kept addresses make packed weights' steps faster, but fp8's slower.
+                keeps_addresses = self.operands.coding.is_packed
+                gathered = x_gmem, rows, offset, self.x_smem.at[stage], keeps_addresses
+                self.ring.fill(step, copies, gathered, streamed)
+                return
+            for part in range(parts):
+                source = x_gmem.at[pl.ds(tile.row, height), pl.ds(offset + part * width, width)]
+                copies.append((source, self.x_smem.at[stage, part]))
+            self.ring.fill(step, copies, streamed=streamed)

@@ -1,0 +1,75 @@
+"""16-bit weights, which wgmma reads straight from shared memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.contract import Operands
+from pallas_kernels.hopper import ptx
+from pallas_kernels.hopper.common import ROW_TILING, SQUARE_TILING
+from pallas_kernels.hopper.matmul.epilogue import chunks_of
+from pallas_kernels.hopper.matmul.loops.base import MainLoop
+from pallas_kernels.hopper.matmul.ring import Copy
+from pallas_kernels.hopper.matmul.schedule import Tile
+from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
+
+
+class DenseLoop(MainLoop):
+    @staticmethod
+    def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
+        assert tactic.depth == CHUNK
+        shape = tactic.stages, CHUNK, len(operands.weights) * tactic.tile_columns
+        return plgpu.SMEM(shape, operands.x.dtype, transforms=SQUARE_TILING)
+
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        width = self.tactic.tile_columns
+        for i, weights_gmem in enumerate(self.operands.weights):
+            source = weights_gmem.at[tile.expert, pl.ds(offset, CHUNK), pl.ds(tile.column, width)]
+            yield source, self.weights_smem.at[stage, :, pl.ds(i * width, width)]
+
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        tactic, matrices = self.tactic, len(self.operands.weights)
+        width = tactic.consumer_columns
+        if tactic.swap:
+            rows, shape = pl.ds(0, tactic.tile_rows), (width, tactic.tile_rows)
+            spans = [
+                pl.ds(j * tactic.tile_columns + consumer * width, width) for j in range(matrices)
+            ]
+        else:  # One wide wgmma for all matrices reads the rows from shared memory only once.
+            rows, shape = pl.ds(consumer * CHUNK, CHUNK), (CHUNK, matrices * width)
+            spans = [pl.ds(0, matrices * width)]
+
+        def start(total: jax.Array, stage: jax.Array, span: Any) -> jax.Array:
+            x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
+            weights = ptx.Shared(self.weights_smem.at[stage, :, span], SQUARE_TILING)
+            return ptx.wgmma(total, weights.T, x.T) if tactic.swap else ptx.wgmma(total, x, weights)
+
+        totals = self.ring.accumulate(first_step, self.steps, shape, spans, start)
+        return chunks_of(totals, axis=0 if tactic.swap else 1)
+
+
+class TransposedLoop(MainLoop):
+    """Multiplies by one `Transposed` matrix, as it lies in memory."""
+
+    @staticmethod
+    def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
+        assert (len(operands.weights), tactic.depth, tactic.swap) == (1, CHUNK, False)
+        shape = tactic.stages, tactic.tile_columns, CHUNK
+        return plgpu.SMEM(shape, operands.x.dtype, transforms=ROW_TILING)
+
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        (weights,), columns = self.operands.weights, pl.ds(tile.column, self.tactic.tile_columns)
+        source = weights.matrices.at[tile.expert, columns, pl.ds(offset, CHUNK)]
+        yield source, self.weights_smem.at[stage]
+
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        def start(total: jax.Array, stage: jax.Array, rows: Any) -> jax.Array:
+            x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
+            weights_smem = self.weights_smem.at[stage, : self.tactic.tile_columns]
+            return ptx.wgmma(total, x, ptx.Shared(weights_smem, ROW_TILING).T)
+
+        shape, rows = (CHUNK, self.tactic.tile_columns), pl.ds(consumer * CHUNK, CHUNK)
+        return chunks_of(self.ring.accumulate(first_step, self.steps, shape, [rows], start), axis=1)

@@ -1,0 +1,94 @@
+"""fp8 weights and rows, on the fp8 tensor cores.
+
+Each step of 128 inputs starts a fresh sum, which is then scaled and added to the total in float32.
+That applies the block scales, and keeps the tensor cores' short accumulator from losing bits.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.contract import FP8_BLOCK, Operands, Ref
+from pallas_kernels.hopper import ptx
+from pallas_kernels.hopper.common import PER_ROW, WARPGROUP, along, full, iota, row_tiling, strided
+from pallas_kernels.hopper.matmul.epilogue import chunks_of
+from pallas_kernels.hopper.matmul.loops.base import MainLoop
+from pallas_kernels.hopper.matmul.ring import Copy
+from pallas_kernels.hopper.matmul.schedule import Tile
+from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
+
+
+class Fp8Loop(MainLoop):
+    @staticmethod
+    def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
+        assert tactic.depth == FP8_BLOCK
+        assert not tactic.swap
+        shape = tactic.stages, len(operands.weights), tactic.tile_columns, FP8_BLOCK
+        return plgpu.SMEM(shape, operands.x.dtype, transforms=row_tiling(operands.x.dtype))
+
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        block = lax.div(offset, jnp.int32(FP8_BLOCK))
+        columns = pl.ds(tile.column, self.tactic.tile_columns)
+        for i, weights in enumerate(self.operands.weights):
+            yield weights.codes.at[tile.expert, block, columns], self.weights_smem.at[stage, i]
+
+    def load(self, first_step: jax.Array, tile: Tile) -> None:
+        """Also fetches the weights' scales, which steps bound by arithmetic would wait for."""
+        if self.tactic.consumers == 2:
+            for weights in self.operands.weights:
+                for column in range(0, self.tactic.tile_columns, FP8_BLOCK):
+                    across = lax.div(tile.column + column, jnp.int32(FP8_BLOCK))
+                    at = tile.expert, iota(WARPGROUP), _clamp(across, weights.scales, 2)
+                    ptx.prefetch(weights.scales, *at, layout=strided(WARPGROUP))
+        super().load(first_step, tile)
+
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        operands, tile_columns = self.operands, self.tactic.tile_columns
+        width = min(FP8_BLOCK, tile_columns)
+        spans = [
+            (i, c) for i in range(len(operands.weights)) for c in range(0, tile_columns, width)
+        ]
+        offsets = consumer * CHUNK + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
+        rows = self.source_rows(tile, offsets, PER_ROW)
+
+        def scales_of(step: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+            """Of the rows, and of each span. An axis with a single scale repeats it."""
+            x_scales_gmem, block = operands.x_scales, self.skipped_steps + step
+            assert x_scales_gmem is not None
+            of_rows = ptx.take(x_scales_gmem, rows, _clamp(block, x_scales_gmem, 1), layout=PER_ROW)
+            of_spans = []
+            for i, column in spans:
+                gmem = operands.weights[i].scales
+                across = lax.div(tile.column + column, jnp.int32(FP8_BLOCK))
+                of_spans.append(gmem[tile.expert, _clamp(block, gmem, 1), _clamp(across, gmem, 2)])
+            return of_rows, of_spans
+
+        def accumulate(step: jax.Array, carry: Any) -> Any:
+            totals, product, (row_scales, span_scales) = carry
+            factors = [row_scales * scale for scale in span_scales]
+            stage = self.ring.acquire(first_step + step)
+            # A step early to hide the loads, but after `acquire`, whose fence would wait for them.
+            next_scales = scales_of(step + 1)
+            x_smem = self.x_smem.at[stage, 0, pl.ds(consumer * CHUNK, CHUNK)]
+            for j, (i, column) in enumerate(spans):
+                weights_smem = self.weights_smem.at[stage, i, pl.ds(column, width)]
+                product = ptx.fp8_product(product, x_smem, weights_smem)
+                if j == len(spans) - 1:
+                    self.ring.release(first_step + step)
+                totals[j] += product * along(factors[j], product.shape, 0)
+            return totals, product, next_scales
+
+        zeros = [full((CHUNK, width), jnp.float32(0), plgpu.Layout.WGMMA) for _ in spans]
+        totals, _, _ = lax.fori_loop(
+            0, self.steps, accumulate, (zeros, zeros[0], scales_of(jnp.int32(0)))
+        )
+        return chunks_of(totals, axis=1)
+
+
+def _clamp(index: jax.Array, ref: Ref, axis: int) -> jax.Array:
+    return jnp.minimum(index, ref.shape[axis] - 1)

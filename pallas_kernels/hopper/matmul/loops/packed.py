@@ -1,0 +1,141 @@
+"""8-bit and 4-bit codes, decoded in registers into wgmma's tall operand."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.contract import WORDS, Operands, Quantized, Ref
+from pallas_kernels.hopper import ptx
+from pallas_kernels.hopper.common import PER_ROW, along
+from pallas_kernels.hopper.matmul import decode
+from pallas_kernels.hopper.matmul.loops.base import MainLoop
+from pallas_kernels.hopper.matmul.ring import Copy
+from pallas_kernels.hopper.matmul.schedule import Tile
+from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
+
+# TMA is slow on short runs, so it sees the words of this many columns as one, the longest it takes.
+_RUN_COLUMNS = 32
+_RUN_WORDS = _RUN_COLUMNS * WORDS
+
+
+def _per_group(weights: Quantized) -> dict[str, Ref]:
+    """The arrays that decoding needs. A scale for a whole column can wait for the sum."""
+    arrays = {"zero_points": weights.zero_points, "scales": weights.coding.group and weights.scales}
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+class PackedLoop(MainLoop):
+    @staticmethod
+    def prepare(operands: Operands) -> Operands:
+        def in_runs(w: Quantized) -> Quantized:
+            return dataclasses.replace(w, codes=w.codes.reshape(*w.codes.shape[:2], -1, _RUN_WORDS))
+
+        return operands._replace(weights=tuple(map(in_runs, operands.weights)))
+
+    @staticmethod
+    def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
+        assert tactic.swap
+        coding, each = operands.coding, (tactic.stages, len(operands.weights))
+        blocks, groups = tactic.depth // coding.block_depth, coding.groups_in(tactic.depth)
+        runs = tactic.tile_columns // _RUN_COLUMNS
+        return {"codes": plgpu.SMEM((*each, blocks, runs, _RUN_WORDS), jnp.uint32)} | {
+            name: plgpu.SMEM((*each, groups, tactic.tile_columns), array.dtype)
+            for name, array in _per_group(operands.weights[0]).items()
+        }
+
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        for i, weights in enumerate(self.operands.weights):
+            # Each array, with the inputs and the columns that one of its entries covers.
+            arrays = [("codes", weights.codes, weights.coding.block_depth, _RUN_COLUMNS)]
+            arrays += [(*item, weights.coding.group, 1) for item in _per_group(weights).items()]
+            for name, source, inputs, columns in arrays:
+                target = self.weights_smem[name].at[stage, i]
+                down = pl.ds(lax.div(offset, jnp.int32(inputs)) if inputs else 0, target.shape[0])
+                across = pl.ds(lax.div(tile.column, jnp.int32(columns)), target.shape[1])
+                yield source.at[tile.expert, down, across], target
+
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        tactic, width = self.tactic, self.tactic.consumer_columns
+        chunks = [
+            (i, consumer * width + column)
+            for i in range(len(self.operands.weights))
+            for column in range(0, width, CHUNK)
+        ]
+
+        def accumulate(depth: int, step_in_tile: Any, totals: list[jax.Array]) -> list[jax.Array]:
+            stage = self.ring.acquire(first_step + step_in_tile)
+            streams = [self._decode(stage, depth, *chunk) for chunk in chunks]
+            for part in range(depth // CHUNK):
+                for j, stream in enumerate(streams):
+                    x_smem = self.x_smem.at[stage, part]
+                    totals[j] = ptx.wgmma_from_registers(totals[j], next(stream), x_smem)
+                    plgpu.wgmma_wait(1)  # Frees the registers of the operand before this one.
+                    if part == j == 0:
+                        self.ring.release_before(first_step, step_in_tile)
+            # The last wgmma runs on while the next step is decoded. With one chunk, ptxas would
+            # then serialise them all.
+            return totals if len(chunks) > 1 else ptx.finish_wgmma(totals)
+
+        def load_factors() -> list[jax.Array]:
+            return [self._factor(tile, *chunk) for chunk in chunks]
+
+        # The loop hides these loads, but a tall tile's has no registers to spare for them.
+        factors = load_factors() if tactic.is_short else None
+        zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
+        # Decoding is the cost here, so a last step stops at the end of `x`.
+        rest = self.operands.x.shape[1] % tactic.depth if tactic.split_k == 1 else 0
+        whole_steps = self.steps - bool(rest)
+        totals = lax.fori_loop(0, whole_steps, functools.partial(accumulate, tactic.depth), zeros)
+        if rest:
+            totals = accumulate(rest, whole_steps, totals)
+        factors = factors or load_factors()
+        totals = ptx.finish_wgmma(totals)
+        self.ring.release_before(first_step, self.steps)
+        return [
+            total * (along(factor, total.shape, 0) if factor.ndim else factor)
+            for total, factor in zip(totals, factors, strict=True)
+        ]
+
+    def _decode(
+        self, stage: jax.Array, depth: int, i: int, column: jax.Array
+    ) -> Iterator[list[jax.Array]]:
+        """Reads 64 columns of matrix i from a stage, and yields their weights, 64 inputs a time."""
+        smem = {name: buffer.at[stage, i] for name, buffer in self.weights_smem.items()}
+        runs = pl.ds(lax.div(column, jnp.int32(_RUN_COLUMNS)), CHUNK // _RUN_COLUMNS)
+
+        def words_of(block: int) -> jax.Array:
+            return ptx.load_words(smem["codes"].at[block, runs], (CHUNK, WORDS))
+
+        def group_of(group: int) -> dict[str, jax.Array]:
+            at = group, pl.ds(column, CHUNK)
+            return {
+                name: plgpu.load(buffer.at[at], layout=PER_ROW, optimized=False)
+                for name, buffer in smem.items()
+                if name != "codes"
+            }
+
+        # All loads come before any use, so that they overlap.
+        coding = self.operands.coding
+        words = [words_of(block) for block in range(depth // coding.block_depth)]
+        groups = [group_of(group) for group in range(coding.groups_in(depth))]
+        return decode.operands(coding, self.operands.x.dtype, words, groups)
+
+    def _factor(self, tile: Tile, i: int, column: jax.Array) -> jax.Array:
+        """What decoding left out of 64 columns of matrix i: a number, or one for each."""
+        weights = self.operands.weights[i]
+        factor = decode.shortfall(weights.coding, self.operands.x.dtype)
+        if weights.global_scale is not None:
+            return weights.global_scale[tile.expert] * factor
+        if weights.coding.group is None:
+            # A chunk past the edge is never stored; it must only not read out of bounds.
+            first = jnp.minimum(tile.column + column, weights.scales.shape[2] - CHUNK)
+            scales_gmem = weights.scales.at[tile.expert, 0, pl.ds(first, CHUNK)]
+            return plgpu.load(scales_gmem, layout=PER_ROW, optimized=False)
+        return jnp.float32(factor)

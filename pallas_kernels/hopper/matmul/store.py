@@ -1,0 +1,166 @@
+"""From results to the output, rounded for the next matmul if that quantises its activations."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.contract import FP8_BLOCK, Operands, Ref, Rounding, Rows
+from pallas_kernels.hopper import ptx, rounding
+from pallas_kernels.hopper.common import (
+    NOWHERE,
+    PER_ROW,
+    WARPGROUP,
+    Layout,
+    full,
+    iota,
+    row_pieces,
+    row_tiling,
+    strided,
+)
+from pallas_kernels.hopper.launch import interpreting
+from pallas_kernels.hopper.matmul.schedule import Tile
+from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
+
+_ROW_PIECES = row_pieces(threads=8, vector=8)
+_MX_ROWS = 16  # Rounded at a time: a tall tile's would spill registers.
+
+
+class Staging:
+    """One consumer's buffers, in turn, for the chunks of one tile on their way to global memory."""
+
+    def __init__(self, staging_smem: Ref, consumer: jax.Array, first_turn: int = 0) -> None:
+        self._smem, self._consumer = staging_smem, consumer
+        self._turns = itertools.count(first_turn)
+
+    @staticmethod
+    def scratch(tactic: HopperTactic, dtype: Any) -> Any:
+        if dtype == jnp.float32:  # Its pieces are wide enough to go straight from registers.
+            return None
+        shape = tactic.consumers, tactic.staging_buffers, tactic.consumer_rows, CHUNK
+        return plgpu.SMEM(shape, dtype, transforms=row_tiling(dtype, CHUNK))
+
+    def stage(self, values: jax.Array, transpose: bool) -> Ref:
+        """Writes an accumulator-shaped array to the next buffer, and returns that."""
+        values, buffers = values.astype(self._smem.dtype), self._smem.shape[1]
+        buffer_smem = self._smem.at[self._consumer, next(self._turns) % buffers]
+        # The store that last used this buffer must have read it. The wait also syncs the warps, so
+        # a fast one cannot overwrite rows that a slow one still loads.
+        plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
+        if transpose:
+            transposed = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)
+            buffer_smem.transpose((1, 0))[...] = transposed
+        else:
+            buffer_smem[...] = values
+        plgpu.commit_smem()
+        return buffer_smem
+
+    def send(
+        self,
+        values: jax.Array,
+        out_gmem: Ref,
+        row: jax.Array,
+        column: jax.Array,
+        transpose: bool = False,
+    ) -> None:
+        """Stores a whole chunk by TMA, unless it is past the edge."""
+        buffer_smem = self.stage(values, transpose)
+        target = out_gmem.at[pl.ds(row, buffer_smem.shape[0]), pl.ds(column, CHUNK)]
+        # TMA checks bounds, but Mosaic hides from it an axis that is just one chunk long. Unlike a
+        # branch, a predicate still commits the group that `stage` counts on.
+        is_inside = None if interpreting() else column < out_gmem.shape[1]
+        plgpu.copy_smem_to_gmem(buffer_smem, target, predicate=is_inside)
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """Stores one consumer's chunks of a tile, by the fastest way that the output allows."""
+
+    operands: Operands
+    tactic: HopperTactic
+    rule: Rounding | None
+    staging: Staging
+    out_gmem: Rows
+
+    def __call__(self, results: Iterable[tuple[Tile, jax.Array]]) -> None:
+        if self.rule == "block":
+            blocks = itertools.batched(results, FP8_BLOCK // CHUNK)
+            results = itertools.chain.from_iterable(map(self._to_fp8, blocks))
+        for chunk, values in results:
+            self._store(chunk, values)
+
+    def _store(self, chunk: Tile, values: jax.Array) -> None:
+        # TMA would store the padding too. Tall, swapped tiles are full only with packed weights.
+        is_mostly_padding = self.tactic.tile_rows <= CHUNK or (
+            self.tactic.swap and not self.operands.coding.is_packed
+        )
+        # Without padding, the rows after the live ones are the next expert's.
+        has_no_padding = self.operands.group_starts is not None
+        if self.out_gmem.values.dtype == jnp.float32:
+            layout = plgpu.Layout.WGMMA_TRANSPOSED if self.tactic.swap else plgpu.Layout.WGMMA
+            self._put_live_rows(chunk, plgpu.layout_cast(values, layout), layout)
+        elif self.rule == "mx":
+            self._store_mx(chunk, values)
+        elif has_no_padding or is_mostly_padding:
+            staged_smem = self.staging.stage(values, self.tactic.swap)
+            # Reading fp8 codes this way has bank conflicts, which so few rows can afford.
+            rows = plgpu.load(staged_smem, layout=_ROW_PIECES, optimized=self.rule is None)
+            self._put_live_rows(chunk, rows, _ROW_PIECES)
+        else:
+            self.staging.send(
+                values, self.out_gmem.values, chunk.row, chunk.column, self.tactic.swap
+            )
+
+    def _store_mx(self, chunk: Tile, values: jax.Array) -> None:
+        """A block's values lie in two warps, so they are rounded after staging has turned them."""
+        staged_smem = self.staging.stage(rounding.round_to_odd(values), self.tactic.swap)
+
+        @pl.loop(0, self.tactic.consumer_rows, step=_MX_ROWS)
+        def _(first: jax.Array) -> None:
+            some_smem = staged_smem.at[pl.ds(pl.multiple_of(first, _MX_ROWS), _MX_ROWS)]
+            rows = plgpu.load(some_smem, layout=_ROW_PIECES).astype(jnp.float32)
+            self._put_live_rows(
+                chunk.skip(first), rounding.round_mx(rows, _ROW_PIECES), _ROW_PIECES
+            )
+
+    def _to_fp8(self, block: tuple[tuple[Tile, jax.Array], ...]) -> list[tuple[Tile, jax.Array]]:
+        """Stores the scales of 128 columns, and returns their codes."""
+        chunks, pieces = zip(*block, strict=True)
+        if self.operands.columns % FP8_BLOCK:
+            pieces = pieces[0], jnp.where(chunks[1].column < self.operands.columns, pieces[1], 0)
+        scales = rounding.fp8_scales(rounding.largest_in_rows(pieces))
+        rows = chunks[0].row + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
+        place = lax.div(chunks[0].column, jnp.int32(FP8_BLOCK))
+        ptx.put(self.out_gmem.scales, rows, place, values=scales, layout=PER_ROW)
+        codes = (rounding.fp8_codes(piece, scales, plgpu.Layout.WGMMA) for piece in pieces)
+        return list(zip(chunks, codes, strict=True))
+
+    def _put_live_rows(self, chunk: Tile, values: jax.Array, layout: Layout) -> None:
+        shape, first_row = values.shape, chunk.row
+        if self.operands.group_starts is not None:
+            first_row = self.operands.group_starts[chunk.expert] + chunk.row_in_expert
+        axes = (1, 0) if layout == plgpu.Layout.WGMMA_TRANSPOSED else (0, 1)
+        row, column = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in axes)
+        row = jnp.where(row < chunk.live_rows, first_row + row, NOWHERE)
+        values = values.astype(self.out_gmem.values.dtype)
+        ptx.put(self.out_gmem.values, row, chunk.column + column, values=values, layout=layout)
+
+
+def zero_rows_from(first_row: jax.Array, out_gmem: Ref) -> None:
+    """Zeroes the end of the output, with the rows shared among the blocks."""
+    vector = 8
+    width = WARPGROUP * vector
+    layout = strided(width, vector)
+    zeros = full((width,), jnp.zeros((), out_gmem.dtype), layout)
+
+    @pl.loop(first_row + lax.axis_index("block"), out_gmem.shape[0], step=lax.axis_size("block"))
+    def _(row: jax.Array) -> None:
+        @pl.loop(0, out_gmem.shape[1], step=width)
+        def _(column: jax.Array) -> None:
+            ptx.put(out_gmem, row, column + iota(width, vector), values=zeros, layout=layout)

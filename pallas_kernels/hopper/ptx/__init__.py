@@ -1,0 +1,54 @@
+"""Operations that Pallas lacks, in inline PTX.
+
+The interpreter cannot run PTX, so each operation has a plain twin beside it. The twin also says,
+in a few lines of JAX, what the PTX does.
+"""
+
+from pallas_kernels.hopper.ptx.barriers import arrive_after_copied_rows, stream_to_smem
+from pallas_kernels.hopper.ptx.counting import claim, count
+from pallas_kernels.hopper.ptx.fp8 import fp8_product
+from pallas_kernels.hopper.ptx.indexing import prefetch, put, take
+from pallas_kernels.hopper.ptx.ordering import fence_cluster, not_before_here
+from pallas_kernels.hopper.ptx.pairs import (
+    load_words,
+    mask_and_flip,
+    multiply_add_pairs,
+    multiply_pairs,
+    pairs_to_float16,
+    subtract_pairs,
+)
+from pallas_kernels.hopper.ptx.row_copy import copy_rows, fence_copied_rows, row_offsets
+from pallas_kernels.hopper.ptx.wgmma import (
+    Shared,
+    finish_wgmma,
+    wgmma,
+    wgmma_from_registers,
+    zero_accumulator,
+)
+
+__all__ = [
+    "Shared",
+    "arrive_after_copied_rows",
+    "claim",
+    "copy_rows",
+    "count",
+    "fence_cluster",
+    "fence_copied_rows",
+    "finish_wgmma",
+    "fp8_product",
+    "load_words",
+    "mask_and_flip",
+    "multiply_add_pairs",
+    "multiply_pairs",
+    "not_before_here",
+    "pairs_to_float16",
+    "prefetch",
+    "put",
+    "row_offsets",
+    "stream_to_smem",
+    "subtract_pairs",
+    "take",
+    "wgmma",
+    "wgmma_from_registers",
+    "zero_accumulator",
+]

@@ -1,0 +1,120 @@
+"""wgmma on weights in registers, or in shared memory, in row or square tiling.
+
+One wgmma should span the gate's and the up matrix's columns, so they must share a buffer, and TMA
+can only fill half of a buffer if that half is contiguous. 64 × 64 tiling makes it so. The hardware
+takes that tiling, but `plgpu.wgmma` does not.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from pallas_kernels.contract import Ref
+from pallas_kernels.hopper.common import ROW_TILING
+from pallas_kernels.hopper.ptx import builder
+from pallas_kernels.hopper.ptx.builder import Value
+from pallas_kernels.hopper.ptx.pairs import unpack_pairs
+
+
+def _like(shape: tuple[int, ...]) -> plgpu.ShapeDtypeStruct:
+    return plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), layout=plgpu.Layout.WGMMA)
+
+
+@builder.with_twin(lambda shape: jnp.zeros(shape, jnp.float32))
+def zero_accumulator(shape: tuple[int, int]) -> jax.Array:
+    @plgpu.inline_mgpu(return_type=_like(shape))
+    def zero(_: Any) -> mgpu.FragmentedArray:
+        return mgpu.WGMMAAccumulator.zero(*shape).value
+
+    return zero()
+
+
+class Shared(NamedTuple):
+    """A matrix in shared memory."""
+
+    smem: Ref
+    tiling: tuple[Any, ...]
+    is_transposed: bool = False
+
+    @property
+    def T(self) -> "Shared":
+        return self._replace(is_transposed=not self.is_transposed)
+
+
+def _plain_wgmma(total: jax.Array, a: Shared, b: Shared) -> jax.Array:
+    left, right = (m.smem[...].T if m.is_transposed else m.smem[...] for m in (a, b))
+    plgpu.commit_smem()  # The real reads go through the async proxy, and need no fence.
+    return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
+
+
+@builder.with_twin(_plain_wgmma)
+def wgmma(total: jax.Array, a: Shared, b: Shared) -> jax.Array:
+    """Starts `total + a @ b` as one wgmma group.
+
+    The result may only go into another `wgmma`, or into `finish_wgmma`.
+    """
+    types = plgpu.Layout.WGMMA, plgpu.RefType(a.tiling), plgpu.RefType(b.tiling)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=_like(total.shape))
+    def start(_: Any, total: mgpu.FragmentedArray, left: Value, right: Value) -> Any:
+        left = _transposed(left) if a.is_transposed else left
+        return _start_group(total, left, _transposed(right) if b.is_transposed else right)
+
+    return start(total, a.smem, b.smem)
+
+
+def _transposed(tiled: Value) -> Value:
+    return mgpu.memref_transpose(tiled, (1, 0, 3, 2))
+
+
+def _plain_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
+    pairs = unpack_pairs(jnp.stack(slots, axis=1), x_smem.dtype)
+    weights = pairs.reshape(64, len(slots), 4, 2, 2).swapaxes(2, 3).reshape(64, -1)
+    product = jnp.dot(weights, x_smem[...].astype(jnp.float32).T)
+    plgpu.commit_smem()
+    return total + product
+
+
+@builder.with_twin(_plain_from_registers)
+def wgmma_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
+    """Starts `total + weightsᵀ @ xᵀ`, for 64 × 64 weights in four uint32 [64 columns, 8 words].
+
+    Word 2t + h of slot j holds the pair of weights from input 16j + 8h + 2t, which is how wgmma
+    shares its tall operand among threads.
+    """
+    types = plgpu.Layout.WGMMA, [plgpu.Layout.WGMMA] * len(slots), plgpu.RefType(ROW_TILING)
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=_like(total.shape))
+    def start(_: Any, total: mgpu.FragmentedArray, slots: list[Any], x: Value) -> Any:
+        pair = ir.VectorType.get((2,), x.type.element_type)
+        registers = [
+            llvm.bitcast(pair, llvm.extractelement(words, builder.constant(half)))
+            for slot in slots
+            for half in range(2)
+            for words in slot.registers.flat
+        ]
+        grid = np.array(registers, object).reshape(mgpu.WGMMA_LAYOUT.registers_shape((64, 64)))
+        weights = mgpu.FragmentedArray(_registers=grid, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+        return _start_group(total, weights, _transposed(x))
+
+    return start(total, slots, x_smem)
+
+
+def _start_group(total: mgpu.FragmentedArray, tall: Any, narrow: Value) -> mgpu.FragmentedArray:
+    accumulator = mgpu.wgmma(mgpu.WGMMAAccumulator.from_registers(total, sync=False), tall, narrow)
+    mgpu.utils.inline_ptx("wgmma.commit_group.sync.aligned;", convergent=True)
+    return accumulator.value
+
+
+@builder.with_twin(lambda totals: totals)
+def finish_wgmma(totals: list[jax.Array]) -> list[jax.Array]:
+    """Waits for every wgmma, and returns `totals` ready to be read."""
+    plgpu.wgmma_wait(0)
+    # Without the barrier, the compiler could read the registers before the wait.
+    return jax.lax.optimization_barrier(totals)

@@ -1,0 +1,79 @@
+"""The router's matmul, in each of the forms that it takes on a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax._routing.logits import logits_of
+from tests.support.data import assert_close, normal
+from tests.support.targets import assume_h100
+
+
+def plain_logits(x, w):
+    return jnp.dot(x.astype(jnp.float32), w.astype(jnp.float32), precision="highest")
+
+
+@pytest.mark.parametrize(
+    "shape", [(320,), (1, 1, 384), (2, 3, 320), (5, 704), (1025, 64), (1, 40), (0, 64)], ids=str
+)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_has_float32s_precision_and_gradients(shape, dtype):
+    x, w = normal(0, shape, dtype), normal(1, (shape[-1], 6), dtype)
+    d_logits = normal(2, (*shape[:-1], 6), jnp.float32)
+
+    @jax.jit
+    def with_gradients(x, w, d_logits):
+        logits, pull_back = jax.vjp(logits_of, x, w)
+        return logits, *pull_back(d_logits)
+
+    with assume_h100():
+        logits, dx, dw = with_gradients(x, w, d_logits)
+    x, w, d_logits = (np.asarray(array, np.float64) for array in (x, w, d_logits))
+    assert logits.dtype == jnp.float32
+    assert_close(logits, x @ w)
+    assert_close(dx, d_logits @ w.T)
+    assert_close(dw, x.reshape(-1, shape[-1]).T @ d_logits.reshape(-1, 6))
+
+
+def test_a_sharded_width_is_not_cut_up():
+    mesh = jax.make_mesh((2,), ("model",), devices=jax.devices("cpu")[:2])
+    x, w = normal(0, (3, 192)), normal(1, (192, 6))
+    expected = logits_of(x, w)
+    x, w = (
+        jax.device_put(a, jax.NamedSharding(mesh, spec))
+        for a, spec in ((x, jax.P()), (w, jax.P("model")))
+    )
+    with assume_h100():
+        assert_close(logits_of(x, w), expected)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
+def test_single_tokens_under_vmap_are_one_matmul(in_axes):
+    x = normal(0, (5, 320) if in_axes[0] == 0 else (320,))
+    w = normal(1, (5, 320, 6) if in_axes[1] == 0 else (320, 6))
+
+    def with_gradients(multiply):
+        logits, pull_back = jax.vjp(jax.vmap(multiply, in_axes), x, w)
+        return logits, *pull_back(logits)
+
+    with assume_h100():
+        text = jax.jit(jax.vmap(logits_of, in_axes)).lower(x, w).as_text()
+        actual = jax.jit(lambda: with_gradients(logits_of))()
+    assert "dot_general" in text
+    assert "reduce" not in text
+    jax.tree.map(assert_close, actual, jax.jit(lambda: with_gradients(plain_logits))())
+
+
+def test_one_token_for_each_device_of_a_shard_map():
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    x, w = normal(0, (2, 192)), normal(1, (192, 6))
+
+    def gradients(multiply, x):
+        return jax.jit(jax.grad(lambda x, w: jnp.square(multiply(x, w)).sum(), (0, 1)))(x, w)
+
+    expected, rows = gradients(plain_logits, x), jax.P("data")
+    with assume_h100(), jax.set_mesh(mesh):
+        sharded = jax.shard_map(logits_of, in_specs=(rows, jax.P()), out_specs=rows)
+        actual = gradients(sharded, jax.device_put(x, rows))
+    jax.tree.map(assert_close, jax.device_get(actual), expected)
