@@ -1,12 +1,12 @@
 """A fast Mixture-of-Experts layer for JAX and Flax."""
 
 from moe_jax import linen, tuning
-from moe_jax._checkpoints import list_moe_layers, load_layer
-from moe_jax._experts.activations import ClampedSwiGLU
+from moe_jax._checkpoints import list_moe_layers, load_layer, load_layers, load_settings, save_layers
+from moe_jax._experts.activations import ClampedSwiGLU, SoftcappedSwiGLU
 from moe_jax._experts.weights import Experts
 from moe_jax._layer.convert import dequantize, quantize
 from moe_jax._layer.nnx_module import MoE
-from moe_jax._layer.variables import Frozen, SelectionBias
+from moe_jax._layer.variables import Frozen, RoutingTable, SelectionBias
 from moe_jax._ops.apply_experts import apply_experts
 from moe_jax._ops.grouped_matmul import grouped_matmul
 from moe_jax._ops.route import route
@@ -27,7 +27,9 @@ __all__ = [
     "Parallel",
     "QuantizedArray",
     "RoutingRule",
+    "RoutingTable",
     "SelectionBias",
+    "SoftcappedSwiGLU",
     "WeightFormat",
     "apply_experts",
     "dequantize",
@@ -35,8 +37,11 @@ __all__ = [
     "linen",
     "list_moe_layers",
     "load_layer",
+    "load_layers",
+    "load_settings",
     "quantize",
     "route",
+    "save_layers",
     "tuning",
     "update_selection_bias",
 ]

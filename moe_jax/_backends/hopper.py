@@ -10,7 +10,7 @@ from moe_jax._backends.problem import Problem
 from moe_jax._backends.tiled.backend import TiledBackend
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.device import current_device
-from moe_jax._routing.rule import SCORES, RoutingRule, weights_of
+from moe_jax._routing.rule import RoutingRule, log_in_kernel, ranks_by_logit, resolve_score, weights_of
 from pallas_kernels.contract import Kernels
 
 _WIDTH_STEP = 64  # wgmma's height, and the depth of a pipeline step.
@@ -40,7 +40,9 @@ class Hopper(TiledBackend):
     def route(
         self, logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
     ) -> tuple[jax.Array, jax.Array]:
-        return _route(logits, bias, top_k, rule)
+        ids, weights = _route(logits, bias, top_k, rule)
+        # The kernel weighs by each expert's own score. Rivals are left to XLA.
+        return ids, weights if rule.margin is None else weights_of(logits, ids, rule)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -49,16 +51,18 @@ def _route(
 ) -> tuple[jax.Array, jax.Array]:
     from pallas_kernels.hopper.gating import top_k_gating
 
-    score = SCORES[rule.score]
+    score = resolve_score(rule.score)
     return top_k_gating(
         logits,
         bias,
         top_k=top_k,
-        log=score.in_kernel or score.log,
+        log=log_in_kernel(score),
         is_shared=score.is_shared,
+        by_logit=ranks_by_logit(rule, bias is not None),
         normalize=bool(rule.normalize),
         num_groups=rule.num_groups,
         top_groups=rule.top_groups,
+        scores_per_group=rule.scores_per_group,
         scale=float(rule.scale),
     )
 

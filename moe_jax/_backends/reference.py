@@ -10,7 +10,7 @@ from moe_jax._backends.base import Backend, Recipe, Routed
 from moe_jax._experts.activations import Activation
 from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.array import Matrix, operands
-from moe_jax._routing.rule import RoutingRule, log_scores
+from moe_jax._routing.rule import RoutingRule, log_scores, weights_of
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -20,16 +20,20 @@ def route(
     logs = log_scores(logits, rule)
     if bias is None and rule.top_groups == rule.num_groups:
         merit = logits
+    elif bias is not None and rule.bias_logits:
+        merit = logits + bias
     else:
         merit = jnp.exp(logs) + (0 if bias is None else bias)
     merit = jnp.nan_to_num(merit, nan=-jnp.inf)
 
     groups = merit.reshape(len(merit), rule.num_groups, -1)
-    group_merit = jnp.sort(groups)[..., -2:].sum(-1)
+    group_merit = jnp.sort(groups)[..., -rule.scores_per_group :].sum(-1)
     group_rank = jnp.argsort(jnp.argsort(-group_merit))
     allowed = jnp.where((group_rank < rule.top_groups)[..., None], groups, -jnp.inf)
     ids = jnp.argsort(-allowed.reshape(merit.shape))[:, :top_k].astype(jnp.int32)
 
+    if rule.margin is not None:
+        return ids, weights_of(logits, ids, rule)
     chosen = logs[jnp.arange(len(ids))[:, None], ids]
     return ids, rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))
 

@@ -13,7 +13,7 @@ from moe_jax._base.indexing import place, take
 from moe_jax._experts.activations import Activation
 from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.array import Matrix, common_dtype, operands, rounds_activations
-from moe_jax._routing.rule import RoutingRule, log_scores, weights_of
+from moe_jax._routing.rule import RoutingRule, log_scores, ranks_by_logit, weights_of
 from pallas_kernels.contract import busy_expert_rows, members_of_tiles, table_from_sizes
 
 _MAX_TILE_ROWS = 512
@@ -30,12 +30,11 @@ def route(
     logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
 ) -> tuple[jax.Array, jax.Array]:
     is_grouped = rule.top_groups < rule.num_groups
-    # Scores rank as their logits do, and logits do not saturate into ties.
-    merit = jnp.exp(log_scores(logits, rule)) if is_grouped or bias is not None else logits
+    merit = logits if ranks_by_logit(rule, bias is not None) else jnp.exp(log_scores(logits, rule))
     merit = lax.stop_gradient(_rankable(merit if bias is None else merit + bias))
     if is_grouped:
         groups = merit.reshape(len(merit), rule.num_groups, -1)
-        group_merit = lax.top_k(groups, min(2, groups.shape[2]))[0].sum(2)
+        group_merit = lax.top_k(groups, min(rule.scores_per_group, groups.shape[2]))[0].sum(2)
         _, best_groups = lax.top_k(_rankable(group_merit), rule.top_groups)
         is_kept = (best_groups[:, None] == jnp.arange(rule.num_groups)[:, None]).any(2)
         merit = jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(merit.shape)

@@ -42,6 +42,12 @@ def number(name: str, value: Any, *, allow_infinite: bool = False) -> None:
         raise ValueError(f"{name} must be finite, but got {value}.")
 
 
+def positive(name: str, value: Any) -> None:
+    number(name, value)
+    if value <= 0:
+        raise ValueError(f"{name} must be positive, but got {value}.")
+
+
 def flag(name: str, value: Any) -> None:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(_wrong_type(name, "true or false", value))

@@ -21,6 +21,11 @@ def from_each_row(matrix: jax.Array, columns: jax.Array) -> jax.Array:
     return matrix[jnp.arange(len(matrix))[:, None], columns.clip(0, matrix.shape[1] - 1)]
 
 
+def pick(values: jax.Array, ids: jax.Array) -> jax.Array:
+    """For each id, that entry of the last axis, or 0. As a sum, it suits tokens on any mesh."""
+    return jnp.where(ids[..., None] == jnp.arange(values.shape[-1]), values, 0).sum(-1)
+
+
 def place(values: jax.Array, places: jax.Array, size: int, fill: int = 0) -> jax.Array:
     """A vector of `size` with each value at its place, if it has one, and `fill` elsewhere."""
     return jnp.full(size + 1, fill, values.dtype).at[_or_spare(places, size)].set(values)[:size]

@@ -18,8 +18,8 @@ class Source(Protocol):
     def find(self, *names: str) -> Path | None:
         """A local path to the first of these files that the checkpoint has."""
 
-    def names(self) -> list[str]:
-        """The checkpoint's files, for error messages."""
+    def names(self, *, nested: bool = False) -> list[str]:
+        """The checkpoint's files. With `nested`, it looks in subfolders that are not hidden."""
 
 
 def open_source(
@@ -48,16 +48,20 @@ def open_source(
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
 
     def __str__(self) -> str:
-        return f"The folder {self._path}"
+        return f"The folder {self.path}"
 
     def find(self, *names: str) -> Path | None:
-        return next((self._path / name for name in names if (self._path / name).is_file()), None)
+        return next((self.path / name for name in names if (self.path / name).is_file()), None)
 
-    def names(self) -> list[str]:
-        return sorted(path.name for path in self._path.iterdir() if path.is_file())
+    def names(self, *, nested: bool = False) -> list[str]:
+        found = []
+        for folder, subfolders, files in os.walk(self.path, followlinks=True):
+            subfolders[:] = [name for name in subfolders if nested and not name.startswith(".")]
+            found += [Path(folder, name).relative_to(self.path).as_posix() for name in files]
+        return sorted(found)
 
 
 class Repository:
@@ -94,7 +98,8 @@ class Repository:
             raise self._failure(names, unreachable) from unreachable
         return None
 
-    def names(self) -> list[str]:
+    def names(self, *, nested: bool = False) -> list[str]:
+        """The Hub lists them all at once, so this does too."""
         try:
             return sorted(
                 self._hub.list_repo_files(self._repo_id, revision=self._revision, token=self._token)

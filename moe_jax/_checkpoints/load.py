@@ -1,45 +1,37 @@
-"""From a checkpoint to a filled `MoE`."""
+"""From a checkpoint to filled layers, or to their settings."""
 
 import functools
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
 
-import jax
-import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
 from moe_jax._backends.choice import BACKEND_NAMES
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
-from moe_jax._checkpoints.block import Block
-from moe_jax._checkpoints.config import Config, read_config
-from moe_jax._checkpoints.encodings.methods import declared_encoding, undeclared_encoding
-from moe_jax._checkpoints.families import FAMILIES, Family
-from moe_jax._checkpoints.files import open_source, runs
+from moe_jax._checkpoints.contents import Contents
+from moe_jax._checkpoints.encodings.methods import Quantization
+from moe_jax._checkpoints.files import import_extra, open_source
+from moe_jax._checkpoints.model import Model
 from moe_jax._checkpoints.reader import Reader
+from moe_jax._checkpoints.stacking import check_stackable, stack_layers
 from moe_jax._checkpoints.tensors import Weights
-from moe_jax._experts.weights import AXES, MATRICES
 from moe_jax._layer.nnx_module import MoE
-from moe_jax._layer.parameters import NAMES
-from moe_jax._layer.settings import layout_of, sizes_of
-from moe_jax._layer.variables import QuantizedWeight
 from moe_jax._parallel.config import Parallel
-from moe_jax._quant.array import format_of
-from moe_jax._quant.stacks import check_range
 
-_ROUTING = "w_router", "b_router", "shared_w_router"
+type Location = str | os.PathLike[str]
 
 
-@with_standard_promotion
 def load_layer(
-    source: str | os.PathLike[str],
+    source: Location,
     layer: int,
     *,
     dtype: DTypeLike | None = None,
+    dequantize: bool = False,
     backend: str = "auto",
     parallel: Parallel | None = None,
+    ignore_settings: Collection[str] = (),
     revision: str | None = None,
     token: str | bool | None = None,
     **settings: Any,
@@ -52,11 +44,15 @@ def load_layer(
     Args:
       source: A folder with config.json and safetensors weights, or the id of a repository on the
         Hugging Face Hub. A folder of that name comes first.
-      layer: Which decoder layer, counting from 0; `list_moe_layers` gives the choices.
+      layer: Which decoder layer, counting from 0; `list_moe_layers` gives the choices. The numbers
+        after the last are those of any multi-token-prediction blocks.
       dtype: The dtype of the parameters that are not quantised; by default, the stored one.
         Routers are never rounded: they stay as stored unless this is float32.
+      dequantize: Whether to give quantised experts as floats, by default in float32. This also
+        takes encodings that no `WeightFormat` holds.
       backend: As for `MoE`.
-      parallel: As for `MoE`. Each device gets only its shard of the experts.
+      parallel: As for `MoE`. Each process reads only what its own devices hold.
+      ignore_settings: Names in config.json that are unknown here, and that you know to be harmless.
       revision: A branch, tag or commit of the Hub repository.
       token: A Hub access token; by default, the one that huggingface_hub has saved.
       **settings: Any other setting of `MoE` that the checkpoint leaves open, such as
@@ -67,105 +63,132 @@ def load_layer(
       ValueError: The checkpoint is damaged or unsupported, or has no such layer.
     """
     checks.count("layer", layer, least=0)
-    checks.choice("backend", backend, BACKEND_NAMES)
-    if dtype is not None:
-        checks.float_dtype("dtype", dtype)
-
-    # Whatever config.json can rule out is ruled out before any weights are fetched.
-    files = open_source(source, revision, token)
-    config = read_config(files)
-    family = config.choice("model_type", FAMILIES)
-    _check_layer(layer, family, config)
-    encoding = declared_encoding(config)
-    module = _empty_module(family, config, settings | {"backend": backend, "parallel": parallel})
-
-    block = Block(Weights(files), family, layer)
-    reader = Reader(block, encoding or undeclared_encoding(files, block), module.num_experts)
-    _fill(module, reader, dtype)
-    block.refuse_unused()
+    (module,) = load_layers(
+        source,
+        [layer],
+        progress=False,
+        dtype=dtype,
+        dequantize=dequantize,
+        backend=backend,
+        parallel=parallel,
+        ignore_settings=ignore_settings,
+        revision=revision,
+        token=token,
+        **settings,
+    )
     return module
 
 
+@overload
+def load_layers(
+    source: Location,
+    layers: Sequence[int] | None = None,
+    *,
+    stacked: Literal[False] = False,
+    **options: Any,
+) -> list[MoE]: ...
+
+
+@overload
+def load_layers(
+    source: Location, layers: Sequence[int] | None = None, *, stacked: Literal[True], **options: Any
+) -> MoE: ...
+
+
+@with_standard_promotion
+def load_layers(
+    source: Location,
+    layers: Sequence[int] | None = None,
+    *,
+    stacked: bool = False,
+    progress: bool = True,
+    dtype: DTypeLike | None = None,
+    dequantize: bool = False,
+    ignore_settings: Collection[str] = (),
+    revision: str | None = None,
+    token: str | bool | None = None,
+    **settings: Any,
+) -> list[MoE] | MoE:
+    """Loads all of a model's MoE blocks, and opens each shard once.
+
+    It also takes the arguments of `load_layer`, such as `parallel`.
+
+    Args:
+      source: As for `load_layer`.
+      layers: Which layers, in the order wanted; by default, `list_moe_layers(source)`.
+      stacked: Whether to give one `MoE` whose arrays have a leading axis of layers, for `nnx.scan`,
+        rather than a list. The layers must then have the same settings and format.
+      progress: Whether to show a progress bar, on standard error.
+    """
+    for name, flag in {"stacked": stacked, "progress": progress, "dequantize": dequantize}.items():
+        checks.flag(name, flag)
+    checks.choice("backend", settings.get("backend", "auto"), BACKEND_NAMES)
+    if dtype is not None:
+        checks.float_dtype("dtype", dtype)
+    if layers is not None:
+        checks.counts("layers", layers, least=0)
+
+    # Whatever config.json can rule out is ruled out before any weights are fetched.
+    model = Model(open_source(source, revision, token), ignore_settings)
+    numbers = [int(layer) for layer in (model.moe_layers if layers is None else layers)]
+    if not numbers:
+        cause = f"{model.config.path} describes none" if layers is None else "layers is empty"
+        raise ValueError(f"There is no MoE layer to load: {cause}.")
+    arguments = {layer: model.arguments(layer) for layer in numbers}
+    if stacked:
+        check_stackable(arguments)
+    read = functools.partial(Reader, dtype=dtype, dequantize=dequantize)
+    modules = _each_layer(model, numbers, settings, read)
+    if progress:
+        bar = import_extra("tqdm.auto", "to show progress").tqdm
+        modules = iter(bar(modules, "Loading MoE layers", len(numbers), unit="layer"))
+    return stack_layers(modules, numbers) if stacked else list(modules)
+
+
+def _each_layer(
+    model: Model, numbers: Sequence[int], settings: Mapping[str, Any], reader_for: Any
+) -> Iterator[MoE]:
+    quantization = Quantization(model.source, model.configs)
+    module = model.empty_layer(numbers[0], settings)  # Bad settings raise before any download.
+    with Weights(model.source) as weights:
+        for index, layer in enumerate(numbers):
+            module = model.empty_layer(layer, settings) if index else module
+            reader_for(module, Contents(model, weights, quantization, layer, module)).fill()
+            yield module
+
+
 def list_moe_layers(
-    source: str | os.PathLike[str], *, revision: str | None = None, token: str | bool | None = None
+    source: Location,
+    *,
+    ignore_settings: Collection[str] = (),
+    revision: str | None = None,
+    token: str | bool | None = None,
 ) -> list[int]:
     """The numbers of a checkpoint's layers that have an MoE block rather than a dense one.
 
-    It reads only config.json. The arguments and errors are those of `load_layer`.
+    It reads only config.json, and so leaves out multi-token-prediction blocks, which a checkpoint
+    may declare but not hold. The arguments and errors are those of `load_layer`.
     """
-    config = read_config(open_source(source, revision, token))
-    return config.choice("model_type", FAMILIES).moe_layers(config)
+    model = Model(open_source(source, revision, token), ignore_settings)
+    for layer in model.moe_layers[:1]:  # An unknown setting may be one that says which they are.
+        model.arguments(layer)
+    return model.moe_layers
 
 
-def _check_layer(layer: int, family: Family, config: Config) -> None:
-    moe_layers = family.moe_layers(config)
-    if layer in moe_layers:
-        return
-    if layer < (count := config.count("num_hidden_layers")):
-        cause = f"Layer {layer} is dense, according to {config.path}."
-    else:
-        cause = (
-            f"layer must be between 0 and {count - 1}, as num_hidden_layers in {config.path} "
-            f"is {count}, but got {layer}."
-        )
-    raise ValueError(f"{cause} The MoE layers are: {runs(moe_layers)}.")
+def load_settings(
+    source: Location,
+    layer: int | None = None,
+    *,
+    ignore_settings: Collection[str] = (),
+    revision: str | None = None,
+    token: str | bool | None = None,
+) -> dict[str, Any]:
+    """The arguments with which `MoE` or `linen.MoE` builds a model's block, with new weights.
 
-
-def _empty_module(family: Family, config: Config, settings: Mapping[str, Any]) -> MoE:
-    """A module whose parameters are only shapes, so that no random weights are drawn."""
-    arguments = family.arguments(config)
-    if fixed := sorted(settings.keys() & {*arguments, "weight_format", "param_dtype"}):
-        raise TypeError(f"The checkpoint decides {fixed[0]}, so load_layer does not take it.")
-
-    def build(**settings: Any) -> MoE:
-        return nnx.eval_shape(lambda: MoE(**arguments, **settings, rngs=nnx.Rngs(0)))
-
-    try:
-        build()
-    except ValueError as error:
-        raise ValueError(f"{config.path} describes no valid layer: {error}") from error
-    return build(**settings)  # Apart, since a mesh that does not fit is no fault of the file's.
-
-
-def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
-    variables = {name: held for name in NAMES if (held := getattr(module, name)) is not None}
-    places = {name: reader.locate(name, variable.shape) for name, variable in variables.items()}
-    is_quantized = reader.are_quantized([matrix for name in MATRICES for matrix in places[name]])
-    layout = layout_of(module)
-    for name, pieces in places.items():
-        place = functools.partial(_place, module, name)
-        if is_quantized and name in MATRICES:
-            peers = pieces if name == "w_down" else [*places["w_gate"], *places["w_up"]]
-            matrices = reader.read_quantized(pieces, peers, place)
-            check_range(f"the checkpoint's {name}", matrices)
-            module.weight_format = matrices.format
-            setattr(module, name, QuantizedWeight(matrices, variables[name].get_metadata()))
-        else:
-            array = reader.read_floats(pieces, _dtype_for(name, dtype), place)
-            variables[name].set_value(
-                layout.replicate(array) if layout and name not in AXES else array
-            )
-    stored_dtype = variables["w_router" if is_quantized else "w_up"].dtype
-    module.param_dtype = stored_dtype if dtype is None else jnp.dtype(dtype)
-
-
-def _dtype_for(name: str, wanted: DTypeLike | None) -> DTypeLike | None:
-    """None keeps the stored one. A rounded router would choose other experts near a tie."""
-    if name == "selection_bias":
-        return jnp.float32
-    may_round = wanted is not None and jnp.dtype(wanted) != jnp.float32
-    return None if name in _ROUTING and may_round else wanted
-
-
-def _place(module: MoE, name: str, stack: Any) -> Any:
-    """Moves one of the routed experts' parameters from the host to its devices."""
-    if (layout := layout_of(module)) is None:
-        return jax.device_put(stack)
-    layout.check(sizes_of(module), format_of(stack))
-    mesh = layout.parallel.mesh or jax.sharding.get_mesh()
-
-    def shard(array: Any, spec: jax.P) -> jax.Array:
-        sharding = jax.NamedSharding(mesh, spec)
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-
-    return jax.tree.map(shard, stack, layout.specs(name, stack))
+    It reads only config.json, and leaves out dtypes and quantisation. `layer` is by default the
+    last MoE layer, since some models' first ones differ. The rest is as for `load_layer`.
+    """
+    model = Model(open_source(source, revision, token), ignore_settings)
+    if layer is not None:
+        checks.count("layer", layer, least=0)
+    return model.arguments(max(model.moe_layers, default=0) if layer is None else int(layer))

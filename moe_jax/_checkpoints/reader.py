@@ -1,129 +1,126 @@
-"""Reading the layer's parameters from a block, one matrix at a time so that little else is held."""
+"""Fills a layer from a checkpoint, one matrix at a time so that little else is held."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from moe_jax._checkpoints.block import Block, Stored
-from moe_jax._checkpoints.encodings.base import Encoding
-from moe_jax._checkpoints.encodings.fp8 import input_scale_of
-from moe_jax._checkpoints.tensors import DTYPES, FLOATS
-from moe_jax._experts.weights import AXES
-from moe_jax._quant.array import QuantizedArray
-from moe_jax._quant.stacks import dequantize_array
+from moe_jax._checkpoints.contents import Contents, plain_member
+from moe_jax._checkpoints.encodings.base import USE_FLOATS
+from moe_jax._checkpoints.encodings.methods import CODES
+from moe_jax._checkpoints.placement import Share
+from moe_jax._checkpoints.stored import Stored
+from moe_jax._checkpoints.tensors import DTYPES
+from moe_jax._experts.weights import MATRICES
+from moe_jax._layer.convert import metadata_for
+from moe_jax._layer.nnx_module import MoE
+from moe_jax._layer.settings import layout_of
+from moe_jax._layer.variables import QuantizedWeight
+from moe_jax._quant.array import QuantizedArray, pack_matrix
+from moe_jax._quant.format import WeightFormat
+from moe_jax._quant.stacks import check_range
 
-_ALIGNMENT = 64  # On a CPU, JAX adopts an array that is aligned like this, and copies any other.
-
-type Place = Callable[[Any], Any]  # Moves a pytree of host arrays to their devices.
+_ROUTING = "w_router", "b_router", "shared_w_router", "router_norm_scale", "expert_scale"
+_pack = jax.jit(pack_matrix, static_argnums=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    block: Block
-    encoding: Encoding | None
-    num_experts: int
+    module: MoE  # Its parameters are only shapes at first.
+    contents: Contents
+    dtype: DTypeLike | None
+    dequantize: bool
 
-    def locate(self, parameter: str, shape: tuple[int, ...]) -> list[Stored]:
-        """Where a parameter of `MoE` is: one entry for each routed expert, or else just one."""
-        if parameter not in AXES:
-            return [self._find(parameter, shape, None)]
-        return [self._find(parameter, shape[1:], expert) for expert in range(self.num_experts)]
+    def fill(self) -> None:
+        module, pieces = self.module, self.contents.pieces
+        first = pieces["w_up"][Share.of(layout_of(module), "w_up", module.w_up.shape).experts[0]]
+        module.weight_format = weight_format = self._format_of(first)
+        for name in pieces:
+            is_quantized = weight_format is not None and name in MATRICES
+            variable = getattr(module, name)
+            share = Share.of(layout_of(module), name, variable.shape, is_quantized)
+            own = [pieces[name][expert] for expert in share.experts]
+            if name in MATRICES:
+                self._check_formats(first, own)
+            if is_quantized:
+                matrices = self._quantized(share)
+                check_range(f"the checkpoint's {name}", matrices)
+                setattr(module, name, QuantizedWeight(matrices, metadata_for(module, name)))
+            else:
+                variable.set_value(self._plain(share, self._dtype_for(name, own)))
+            self._pass_over(pieces[name], like=own[0])
+        self.contents.block.refuse_unused()
+        stored_dtype = (module.w_router if weight_format else module.w_up).dtype
+        module.param_dtype = stored_dtype if self.dtype is None else jnp.dtype(self.dtype)
 
-    def are_quantized(self, matrices: Sequence[Stored]) -> bool:
-        """The tensors tell, since a quantised checkpoint may leave any layer out."""
-        by_is_float = {matrix.is_float: matrix for matrix in matrices}
-        if len(by_is_float) > 1:
-            raise ValueError(
-                f"{by_is_float[True].tensor('weight')} is not quantised, but "
-                f"{self._name(by_is_float[False])} is. A layer's routed experts must all be in "
-                "one format."
-            )
-        return False in by_is_float
+    def _format_of(self, matrix: Stored) -> WeightFormat | None:
+        encoding = None if self.dequantize else self.contents.encoding_of(matrix)
+        return encoding and encoding.format_for(matrix)
 
-    def read_quantized(
-        self, experts: Sequence[Stored], peers: Sequence[Stored], place: Place
-    ) -> QuantizedArray:
-        """A static input scale is the largest among `peers`.
+    def _check_formats(self, first: Stored, matrices: list[Stored]) -> None:
+        def described(matrix: Stored) -> str:
+            return f"{matrix.tensor(*CODES)} is {self._format_of(matrix) or 'not quantised'}"
 
-        vLLM and TensorRT-LLM do the same, so checkpoints are validated that way. An expert's own
-        scale may come from a handful of calibration tokens, and saturate on others.
-        """
-        is_static = self.encoding is not None and self.encoding.format.input_scale
-        input_scale: Any = max(map(input_scale_of, peers)) if is_static else None
+        for matrix in matrices:
+            if self._format_of(matrix) != self.module.weight_format:
+                raise ValueError(
+                    f"{described(matrix)}, but {described(first)}. A layer's routed experts must "
+                    f"all be in one format. {USE_FLOATS}"
+                )
 
-        def read(matrix: Stored) -> QuantizedArray:
-            return dataclasses.replace(self._decode(matrix), input_scale=input_scale)
+    def _quantized(self, share: Share) -> QuantizedArray:
+        pieces = self.contents.pieces[share.name]
+        first = self.contents.encoding_of(pieces[share.experts[0]])
+        assert first is not None
+        input_scale = first.input_scale and self.contents.input_scale(share.name, first)
 
-        return stack_on_device(read, experts, place)
+        def read(expert: int) -> QuantizedArray:
+            encoding = self.contents.encoding_of(pieces[expert])
+            assert encoding is not None
+            with jax.set_mesh(None):  # Each process has other values.
+                matrix = _pack(encoding.read(pieces[expert], share.window), encoding.format)
+                return dataclasses.replace(jax.device_get(matrix), input_scale=input_scale)
 
-    def read_floats(
-        self, pieces: Sequence[Stored], dtype: DTypeLike | None, place: Place
-    ) -> jax.Array:
-        """In Flax's order. Only routed experts can stay quantised, so others are dequantised."""
-        first = pieces[0]
-        if not first.is_float and len(first.shape) == 2:
-            return jnp.asarray(dequantize_array(first.parameter, self._decode(first)), dtype)
-        if dtype is None:
-            stored = {DTYPES.get(piece.tensor("weight").dtype, np.float32) for piece in pieces}
-            dtype = jnp.result_type(*stored)
+        return share.place(read)
 
-        def read(piece: Stored) -> np.ndarray:
-            return piece.read("weight", piece.shape, FLOATS).astype(dtype, copy=False).T
+    def _plain(self, share: Share, dtype: DTypeLike) -> jax.Array:
+        """Only routed experts can stay quantised, so any other matrix is dequantised here."""
 
-        return (
-            jnp.asarray(read(first))
-            if first.expert is None
-            else stack_on_device(read, pieces, place)
+        def read(expert: int) -> np.ndarray:
+            piece = self.contents.pieces[share.name][expert]
+            if encoding := self.contents.encoding_of(piece):
+                window = (slice(side.start, side.stop) for side in share.window)
+                return encoding.dequantize(piece)[*window].astype(dtype, copy=False)
+            values = piece.read(plain_member(piece), share.window)
+            if share.name == "routing_table":
+                _check_table(piece, values)
+            return values.astype(dtype, copy=False)
+
+        return share.place(read)
+
+    def _dtype_for(self, name: str, pieces: list[Stored]) -> DTypeLike:
+        if name in ("selection_bias", "routing_table"):
+            return getattr(self.module, name).dtype
+        # A rounded router would choose other experts near a tie.
+        if self.dtype is not None and (name not in _ROUTING or jnp.dtype(self.dtype) == np.float32):
+            return self.dtype
+        if any(map(self.contents.encoding_of, pieces)):
+            return np.float32
+        return jnp.result_type(*{DTYPES.get(p.tensor("weight").dtype, np.float32) for p in pieces})
+
+    def _pass_over(self, pieces: list[Stored], like: Stored) -> None:
+        """Other processes read the other experts, whose shards need not even be here."""
+        encoding = self.contents.encoding_of(like)
+        for piece in pieces:
+            piece.block.account_for(piece.name_of(*CODES))
+            if encoding:
+                encoding.account_for(piece)
+
+
+def _check_table(piece: Stored, ids: np.ndarray) -> None:
+    if ids.min() < 0 or ids.max() >= piece.num_experts:
+        raise ValueError(
+            f"{piece.tensor('weight')} names experts outside 0 to {piece.num_experts - 1}."
         )
-
-    def _decode(self, matrix: Stored) -> QuantizedArray:
-        assert self.encoding is not None  # `undeclared_encoding` refuses codes without one.
-        return self.encoding.read(matrix, self.encoding.format)
-
-    def _find(self, parameter: str, shape: tuple[int, ...], expert: int | None) -> Stored:
-        candidates = [
-            Stored(self.block, layout, parameter, shape[::-1], expert, self.num_experts)
-            for layout in self.block.family.layouts
-            if parameter in layout.parameters
-        ]
-        found = [stored for stored in candidates if stored.has(*self._main_members)]
-        if not found:
-            raise self.block.weights.lacks([self._name(stored) for stored in candidates])
-        if len(found) > 1:
-            raise ValueError(
-                f"{self.block.weights.catalogue} has both {' and '.join(map(self._name, found))}, "
-                "which name the same weights. Keep one."
-            )
-        return found[0]
-
-    @property
-    def _main_members(self) -> tuple[str, ...]:
-        return ("weight", self.encoding.codes) if self.encoding else ("weight",)
-
-    def _name(self, stored: Stored) -> str:
-        return self.block.prefix + stored.name_of(*self._main_members)
-
-
-def stack_on_device[T](read: Callable[[T], Any], experts: Sequence[T], place: Place) -> Any:
-    """Stacks the pytrees that `read` gives, holding only one of them at a time."""
-    stacks: list[np.ndarray] = []
-    for index, expert in enumerate(experts):
-        leaves, structure = jax.tree.flatten(read(expert))
-        stacks = stacks or [_aligned((len(experts), *leaf.shape), leaf.dtype) for leaf in leaves]
-        for stack, leaf in zip(stacks, leaves, strict=True):
-            stack[index] = leaf
-    # Waiting frees the host's copy before the next stack is read.
-    return jax.block_until_ready(place(jax.tree.unflatten(structure, stacks)))
-
-
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)

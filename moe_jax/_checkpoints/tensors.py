@@ -1,15 +1,18 @@
-"""Finding and reading a checkpoint's tensors, in one safetensors file or in shards.
+"""Finding, reading and overwriting a checkpoint's tensors, in one safetensors file or in shards.
 
 The safetensors library checks the file, but the bytes are read here: its NumPy reader has no
 float8, and what it maps into memory stays resident until the file is closed.
 """
 
+import contextlib
 import dataclasses
 import difflib
+import functools
 import json
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path, PureWindowsPath
+from typing import IO
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,82 +27,151 @@ DTYPES: dict[str, DTypeLike] = {
     "F16": np.float16,
     "F8_E4M3": jnp.float8_e4m3fn,
     "F8_E8M0": jnp.float8_e8m0fnu,
+    "I64": np.int64,
     "I32": np.int32,
+    "I8": np.int8,
     "U8": np.uint8,
 }
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth")
 _LENGTH_BYTES = 8  # A file is its header's length, the header in JSON, and then the data.
+_MOST_OPEN = 100  # Shards. A process may be allowed as few as 256 open files.
+
+type Box = tuple[range, ...]  # A run of consecutive indices along each axis.
+
+
+class Shard:
+    """A safetensors file, which stays open between reads."""
+
+    def __init__(self, path: Path, mode: str) -> None:
+        self.path, self._mode = path, mode
+        self._file: IO[bytes] | None = None
+
+    @property
+    def file(self) -> IO[bytes]:
+        self._file = self._file or self.path.open(self._mode)
+        return self._file
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, "Tensor"]:
+        safetensors = import_extra("safetensors", "to read weights")
+        try:
+            with safetensors.safe_open(self.path, framework="numpy") as checked:
+                names = checked.keys()
+        except safetensors.SafetensorError as error:
+            refuse_pointer(self.path)
+            raise ValueError(
+                f"{self.path} ({self.path.stat().st_size:,} bytes) is cut off, or is not a "
+                f"safetensors file: {error}. Download or copy it again."
+            ) from error
+        header = json.loads(self.file.read(int.from_bytes(self.file.read(_LENGTH_BYTES), "little")))
+        data_start = self.file.tell()
+
+        def tensor(name: str) -> Tensor:
+            entry = header[name]
+            offset = data_start + entry["data_offsets"][0]
+            return Tensor(name, self, entry["dtype"], tuple(entry["shape"]), offset)
+
+        return {name: tensor(name) for name in names}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     name: str
-    path: Path
+    shard: Shard
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
     offset: int
 
     def __str__(self) -> str:
-        return f"{self.name} in {self.path}"
+        return f"{self.name} in {self.shard.path}"
 
-    def read(
-        self, shape: tuple[int, ...], dtypes: Collection[str], index: int | None = None
-    ) -> np.ndarray:
-        """Checks the tensor, then reads all of it or only `tensor[index]`."""
+    def checked(
+        self, dtypes: Collection[str], shape: tuple[int, ...], *others: tuple[int, ...]
+    ) -> "Tensor":
+        """This tensor as one of `shape`. It may be stored in one of the `others` instead."""
         if self.dtype not in dtypes:
             raise ValueError(
                 f"{self} is stored as {self.dtype}, but should be {' or '.join(dtypes)}."
             )
-        if self.shape != shape:
+        if self.shape not in (shape, *others):
             raise ValueError(f"{self} has shape {self.shape}, but config.json calls for {shape}.")
-        dtype = np.dtype(DTYPES[self.dtype])
-        shape = shape if index is None else shape[1:]
-        size = math.prod(shape) * dtype.itemsize
-        data = np.fromfile(self.path, np.uint8, size, offset=self.offset + size * (index or 0))
-        return data.view(dtype).reshape(shape)
+        return dataclasses.replace(self, shape=shape)
+
+    def read(self, box: Box) -> np.ndarray:
+        start, length = self._span(box)
+        if length == math.prod(map(len, box)) * self._itemsize:
+            return self._view(self._bytes(start, length), box)
+        # Mapped for a moment, so that only the pages with a part of the box are fetched.
+        span = np.memmap(self.shard.file, np.uint8, "r", start, length)
+        return self._view(span, box).copy()
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        start, length = self._span(box)
+        span = self._bytes(start, length)
+        self._view(span, box)[...] = values
+        self.shard.file.seek(start)
+        self.shard.file.write(span.data)
+        self.shard.file.flush()
+
+    @property
+    def _itemsize(self) -> int:
+        return np.dtype(DTYPES[self.dtype]).itemsize
+
+    @property
+    def _strides(self) -> list[int]:
+        return [self._itemsize * math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))]
+
+    def _span(self, box: Box) -> tuple[int, int]:
+        """Where the box's first byte is in the file, and how far on its last one ends."""
+        first, last = (
+            sum(side[end] * stride for side, stride in zip(box, self._strides, strict=True))
+            for end in (0, -1)
+        )
+        return self.offset + first, last - first + self._itemsize
+
+    def _view(self, span: np.ndarray, box: Box) -> np.ndarray:
+        return np.ndarray(tuple(map(len, box)), DTYPES[self.dtype], span, strides=self._strides)
+
+    def _bytes(self, start: int, length: int) -> np.ndarray:
+        span = np.empty(length, np.uint8)
+        self.shard.file.seek(start)
+        if self.shard.file.readinto(span) != length:  # type: ignore[attr-defined]
+            raise OSError(f"{self.shard.path} was cut off while it was being read.")
+        return span
 
 
-def tensors_in(path: Path) -> dict[str, Tensor]:
-    safetensors = import_extra("safetensors", "to read weights")
-    refuse_pointer(path)
-    try:
-        with safetensors.safe_open(path, framework="numpy") as checked:
-            names = checked.keys()
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} ({path.stat().st_size:,} bytes) is cut off, or is not a safetensors file: "
-            f"{error}. Download or copy it again."
-        ) from error
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        data_start = file.tell()
-
-    def tensor(name: str) -> Tensor:
-        entry = header[name]
-        offset = data_start + entry["data_offsets"][0]
-        return Tensor(name, path, entry["dtype"], tuple(entry["shape"]), offset)
-
-    return {name: tensor(name) for name in names}
-
-
-class Weights:
+class Weights(contextlib.AbstractContextManager["Weights"]):
     """Knows which file holds each tensor, and fetches a shard only when it is needed."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, mode: str = "rb") -> None:
         # The same order as transformers, which matters when an old save lies beside a new one.
         path = source.find(_SINGLE_FILE, _INDEX)
         if path is None:
             raise _no_weights(source)
-        self._source, self.catalogue = source, path
-        self._opened: dict[str, dict[str, Tensor]] = {}
+        self._source, self._mode, self.catalogue = source, mode, path
+        self._opened: dict[str, Shard] = {}
         if path.name == _INDEX:
             self._shards = _read_index(path)
         else:
-            self._opened[_SINGLE_FILE] = tensors_in(path)
-            self._shards = dict.fromkeys(self._opened[_SINGLE_FILE], _SINGLE_FILE)
+            self._opened[_SINGLE_FILE] = Shard(path, mode)
+            self._shards = dict.fromkeys(self._opened[_SINGLE_FILE].tensors, _SINGLE_FILE)
         self.names = self._shards.keys()
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.ExitStack() as stack:
+            for shard in self._opened.values():
+                stack.callback(shard.close)
+
+    @property
+    def files(self) -> set[str]:
+        return {self.catalogue.name, *self._shards.values()}
 
     def tensor(self, name: str) -> Tensor:
         if name not in self._shards:
@@ -111,10 +183,12 @@ class Weights:
                 raise FileNotFoundError(
                     f"{self._source} lacks {shard}, where {self.catalogue} puts {name}."
                 )
-            self._opened[shard] = tensors_in(path)
-        if name not in self._opened[shard]:
+            for old in list(self._opened.values())[:-_MOST_OPEN]:
+                old.close()
+            self._opened[shard] = Shard(path, self._mode)
+        if name not in self._opened[shard].tensors:
             raise ValueError(f"{shard} lacks {name}, though {self.catalogue} puts it there.")
-        return self._opened[shard][name]
+        return self._opened[shard].tensors[name]
 
     def lacks(self, spellings: Sequence[str]) -> ValueError:
         # difflib is too slow for the 100,000 names of a large model, so it gets a shortlist.

@@ -15,7 +15,7 @@ from moe_jax._backends.staging import Staged, Target
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.meshes import on_whole_arrays, shard_like
-from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule
+from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule, weights_of
 
 
 @with_standard_promotion
@@ -26,6 +26,7 @@ def route(
     bias: ArrayLike | None = None,
     *,
     backend: str = "auto",
+    expert_ids: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Chooses each token's `top_k` experts, best first. Ties go to the lowest id; NaN ranks last.
 
@@ -40,6 +41,8 @@ def route(
         pass that to `apply_experts`.
       bias: [E], added to the scores for the choice only. The weights do not see it.
       backend: As for `MoE`.
+      expert_ids: Integers [..., top_k], to weigh in place of a choice. One outside [0, E) is no
+        expert: it comes back as -1, with weight 0.
 
     Returns:
       int32 ids and float32 weights, both [..., top_k].
@@ -59,6 +62,10 @@ def route(
     choose = functools.partial(choose_routing_backend, backend, Problem(experts))
     target.run(choose)
     shape = (*batch, top_k)
+    if expert_ids is not None:
+        expert_ids = checks.int32s("expert_ids", expert_ids)
+        checks.shape("expert_ids", expert_ids, shape, "[..., top_k]")
+        return _weigh(logits, expert_ids, rule)
     if logits.size == 0:
         return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
 
@@ -72,3 +79,9 @@ def route(
 
     ids, weights = on_whole_arrays(run, logits, bias)
     return shard_like(ids, logits), shard_like(weights, logits)
+
+
+def _weigh(logits: jax.Array, ids: jax.Array, rule: RoutingRule) -> tuple[jax.Array, jax.Array]:
+    is_expert = (ids >= 0) & (ids < logits.shape[-1])
+    ids = jnp.where(is_expert, ids, -1)
+    return ids, weights_of(logits, ids, rule, is_expert)

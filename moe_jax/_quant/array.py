@@ -27,7 +27,7 @@ class QuantizedArray:
     Attributes:
       codes: [..., blocks along K, N, one column's codes in a block].
       scales: [..., groups along K, groups along N].
-      zero_points: uint8, shaped like `scales`; for "int4" with zero points.
+      zero_points: uint8, shaped like `scales`; for integers with zero points.
       global_scale: float32 [...]; for "nvfp4".
       input_scale: float32 [...]; for "fp8" with `WeightFormat.input_scale`.
       format: How to read these.
@@ -113,6 +113,12 @@ def pack_matrix(parts: Parts, weight_format: WeightFormat) -> QuantizedArray:
     return dataclasses.replace(result, padding=result.shape[0] - len(parts.codes))
 
 
+def unpack_matrix(w: QuantizedArray) -> Parts:
+    """Undoes `pack_matrix`."""
+    codes = scheme_of(w.format).packing.unpack(w.codes)
+    return Parts(codes[: w.shape[0]], w.scales, w.zero_points, w.global_scale)
+
+
 @functools.lru_cache
 def abstract_matrix(shape: tuple[int, ...], weight_format: WeightFormat) -> QuantizedArray:
     """The shapes and dtypes that a matrix of `shape` is stored in."""
@@ -123,9 +129,7 @@ def abstract_matrix(shape: tuple[int, ...], weight_format: WeightFormat) -> Quan
 @with_standard_promotion
 def dequantize_matrix(w: QuantizedArray) -> jax.Array:
     scheme = scheme_of(w.format)
-    codes = scheme.packing.unpack(w.codes)
-    parts = Parts(codes[: w.shape[0]], w.scales, w.zero_points, w.global_scale)
-    return scheme.decode(parts, scheme.block)
+    return scheme.decode(unpack_matrix(w), scheme.block)
 
 
 def map_matrices(function: Callable[[Any], Any], matrices: Any, stack: tuple[int, ...]) -> Any:

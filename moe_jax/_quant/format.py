@@ -6,32 +6,43 @@ from types import EllipsisType
 from moe_jax._base import checks
 from moe_jax._quant.schemes import SCHEMES, Scheme
 
+# The flags of `WeightFormat`, and what a format that does not take one has none of.
+_OPTIONS = {
+    "zero_point": "zero points",
+    "input_scale": "static input scales",
+    "per_channel": "choice of a scale per channel",
+    "power_of_two": "choice of scales that are powers of two",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class WeightFormat:
     """A format's name with its options. Wherever one is taken, so is the name alone.
 
-    >>> WeightFormat("int4")
-    WeightFormat(name='int4', group_size=128, zero_point=False, input_scale=False)
+    >>> WeightFormat("int4").group_size
+    128
 
     Attributes:
       name: "fp8", "fp8_block", "int8", "int4", "mxfp4", "nvfp4" or "mxfp4_fp8".
-      group_size: How many inputs share a scale, or None for all. "int4" takes 32, 64, 128 (the
-        default) or None; the other formats each have their own.
-      zero_point: For "int4", whether each group has a zero point rather than being symmetric.
+      group_size: How many inputs share a scale, or None for all. "int4" and "int8" take 32, 64,
+        128 or None, by default 128 and None. The other formats each have their own.
+      zero_point: For "int4" and "int8", whether each group has a zero point or is symmetric.
       input_scale: For "fp8", whether each matrix has a static scale for its input, rather than
         one per token. Those come from a checkpoint; a new layer's are 1.
+      per_channel: For "fp8", whether each output has a scale, rather than each matrix.
+      power_of_two: For "fp8_block", whether the scales of weights and of activations are rounded
+        up to powers of two. Checkpoints call that "ue8m0".
     """
 
     name: str
     group_size: int | EllipsisType | None = ...
     zero_point: bool = False
     input_scale: bool = False
+    per_channel: bool = False
+    power_of_two: bool = False
 
     def __post_init__(self) -> None:
         checks.choice("The weight format", self.name, SCHEMES)
-        checks.flag("zero_point", self.zero_point)
-        checks.flag("input_scale", self.input_scale)
         scheme = SCHEMES[self.name]
         own_size = scheme.coding.group
         if self.group_size is ...:
@@ -44,10 +55,10 @@ class WeightFormat:
                 f"For {self.name}, group_size must be {' or '.join(map(str, sizes))}, "
                 f"but got {self.group_size}."
             )
-        if self.zero_point and not scheme.encode_with_zero_points:
-            raise ValueError(f"{self.name} has no zero points, but got zero_point=True.")
-        if self.input_scale and not scheme.takes_input_scale:
-            raise ValueError(f"{self.name} has no static input scales, but got input_scale=True.")
+        for option, meaning in _OPTIONS.items():
+            checks.flag(option, getattr(self, option))
+            if getattr(self, option) and option not in scheme.options:
+                raise ValueError(f"{self.name} has no {meaning}, but got {option}=True.")
 
 
 type FormatLike = str | WeightFormat
@@ -63,6 +74,10 @@ def scheme_of(weight_format: WeightFormat) -> Scheme:
     """With the format's options filled in."""
     scheme = SCHEMES[weight_format.name]
     assert not isinstance(weight_format.group_size, EllipsisType)
+    for option, changes in scheme.options.items():
+        if getattr(weight_format, option):
+            scheme = dataclasses.replace(scheme, **changes)
     coding = dataclasses.replace(scheme.coding, group=weight_format.group_size)
-    encode = scheme.encode_with_zero_points if weight_format.zero_point else None
-    return dataclasses.replace(scheme, coding=coding, encode=encode or scheme.encode)
+    if weight_format == WeightFormat("int8"):  # Its decoder reads nothing but the codes.
+        coding = dataclasses.replace(coding, group_bytes=0)
+    return dataclasses.replace(scheme, coding=coding)

@@ -47,23 +47,33 @@ class SmallFloat(NamedTuple):
 
 E4M3 = SmallFloat(mantissa_bits=3, min_exponent=-6, max_exponent=8, largest=448.0)
 E2M1 = SmallFloat(mantissa_bits=1, min_exponent=0, max_exponent=2, largest=6.0)
-_E2M1_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+E2M1_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
 def encode_e2m1(x: jax.Array) -> jax.Array:
     magnitude = jnp.abs(E2M1.round(x))
-    index = sum((magnitude >= value).astype(jnp.uint8) for value in _E2M1_MAGNITUDES[1:])
+    index = sum((magnitude >= value).astype(jnp.uint8) for value in E2M1_MAGNITUDES[1:])
     return index + 8 * jnp.signbit(x).astype(jnp.uint8)
 
 
 def decode_e2m1(codes: jax.Array) -> jax.Array:
-    magnitude = jnp.array(_E2M1_MAGNITUDES, jnp.float32)[codes & 7]
+    magnitude = jnp.array(E2M1_MAGNITUDES, jnp.float32)[codes & 7]
     return jnp.where(codes >= 8, -magnitude, magnitude)
 
 
 def scale_for(largest: jax.Array, largest_code: float) -> jax.Array:
     """A scale that takes `largest` to `largest_code`, and is never zero."""
     return jnp.maximum(largest / largest_code, jnp.finfo(jnp.float32).tiny)
+
+
+def e4m3_scales(largest: jax.Array, powers_of_two: bool) -> jax.Array:
+    """Scales that take `largest` to e4m3's largest value, or are the next powers of two up."""
+    if not powers_of_two:
+        return scale_for(largest, E4M3.largest)
+    # Not by dividing, whose error could carry an exact fit over into the next power.
+    least = power_of_two(jnp.maximum(exponent(largest) - E4M3.max_exponent, 1 - _FLOAT32_BIAS))
+    scales = jnp.where(largest > least * E4M3.largest, 2 * least, least)
+    return jnp.where(jnp.isfinite(largest), scales, largest)
 
 
 def activation_codes(x: jax.Array, scales: jax.Array) -> jax.Array:
@@ -105,7 +115,7 @@ class RowRounding:
 
     @property
     def width(self) -> int | None:
-        return {"row": None, "block": FP8_BLOCK, "mx": MX_BLOCK}[self.rule]
+        return {"row": None, "block": FP8_BLOCK, "block_up": FP8_BLOCK, "mx": MX_BLOCK}[self.rule]
 
     def encode(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The codes' values, and the scales."""
@@ -115,7 +125,7 @@ class RowRounding:
             exponents = E4M3.shared_exponent(largest)
             codes = E4M3.round(x * spread(power_of_two(-exponents), block, x.shape))
             return codes, power_of_two(exponents)
-        scales = scale_for(largest, E4M3.largest)
+        scales = e4m3_scales(largest, powers_of_two=self.rule == "block_up")
         return activation_codes(x, spread(scales, block, x.shape)), scales
 
     def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:

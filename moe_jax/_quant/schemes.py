@@ -1,8 +1,9 @@
 """The arithmetic of each weight format, on one float32 matrix [K, N]. `SCHEMES` lists them."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from moe_jax._quant.rounding import (
     RowRounding,
     block_max,
     decode_e2m1,
+    e4m3_scales,
     encode_e2m1,
     power_of_two,
     scale_for,
@@ -34,8 +36,8 @@ class Parts(NamedTuple):
     global_scale: jax.Array | None = None
 
 
-def _encode_fp8(w: jax.Array, block: Block) -> Parts:
-    scales = scale_for(block_max(jnp.abs(w), block), E4M3.largest)
+def _encode_fp8(w: jax.Array, block: Block, powers_of_two: bool = False) -> Parts:
+    scales = e4m3_scales(block_max(jnp.abs(w), block), powers_of_two)
     return Parts(E4M3.round(w / spread(scales, block, w.shape)).astype(jnp.float8_e4m3fn), scales)
 
 
@@ -66,6 +68,10 @@ class Integers:
         shape, zero_points = parts.codes.shape, parts.zero_points
         zero = 2 ** (self.bits - 1) if zero_points is None else spread(zero_points, block, shape)
         return (parts.codes.astype(jnp.float32) - zero) * spread(parts.scales, block, shape)
+
+    def reach(self, scales: jax.Array, has_zero_points: bool) -> float:
+        most_steps = 2**self.bits - 1 if has_zero_points else 2 ** (self.bits - 1)
+        return float(jnp.abs(scales).max()) * most_steps
 
     def _codes(self, steps: jax.Array, zero: jax.Array | int) -> jax.Array:
         return jnp.clip(jnp.round(steps) + zero, 0, 2**self.bits - 1).astype(jnp.uint8)
@@ -116,8 +122,7 @@ class Scheme:
       decode: Gives the exact values of the result.
       round_rows: How activations are rounded, if they are.
       group_sizes: The choices of `WeightFormat.group_size`, if there are several.
-      encode_with_zero_points: For a format that takes `WeightFormat.zero_point`.
-      takes_input_scale: Whether it takes `WeightFormat.input_scale`.
+      options: The flags of `WeightFormat` that it takes, and the fields here that each changes.
       reach: Gives the largest weight that some scales allow, and is told if there are zero points.
         Only for formats whose group scales the kernels apply in 16 bits.
     """
@@ -129,8 +134,7 @@ class Scheme:
     decode: Callable[[Parts, Block], jax.Array]
     round_rows: RowRounding | None = None
     group_sizes: tuple[int | None, ...] = ()
-    encode_with_zero_points: Encoder | None = None
-    takes_input_scale: bool = False
+    options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     reach: Callable[[jax.Array, bool], float] | None = None
 
     @property
@@ -139,8 +143,26 @@ class Scheme:
         return self.coding.group, self.columns
 
 
+def _integers(bits: int, packing: Packing, group: int | None) -> Scheme:
+    integers = Integers(bits)
+    return Scheme(
+        Coding(f"int{bits}", bits, group, group_bytes=5),
+        columns=1,
+        packing=packing,
+        encode=integers.encode,
+        decode=integers.decode,
+        group_sizes=(32, 64, 128, None),
+        options={"zero_point": {"encode": integers.encode_with_zero_points}},
+        reach=integers.reach,
+    )
+
+
 _FP8 = FP8_PACKING, _encode_fp8, _decode_fp8
-_INT8, _INT4 = Integers(8), Integers(4)
+_PER_CHANNEL = {"coding": Coding("fp8", 8, per_column=True), "columns": 1}
+_POWERS_OF_TWO = {
+    "encode": functools.partial(_encode_fp8, powers_of_two=True),
+    "round_rows": RowRounding("block_up"),
+}
 _MXFP4 = Scheme(
     Coding("mxfp4", 4, group=32, group_bytes=1),
     columns=1,
@@ -151,19 +173,22 @@ _MXFP4 = Scheme(
 )
 
 SCHEMES = {
-    "fp8": Scheme(Coding("fp8", 8), None, *_FP8, RowRounding("row"), takes_input_scale=True),
-    "fp8_block": Scheme(Coding("fp8", 8, group=128), 128, *_FP8, RowRounding("block")),
-    "int8": Scheme(Coding("int8", 8), 1, INT8_PACKING, _INT8.encode, _INT8.decode),
-    "int4": Scheme(
-        Coding("int4", 4, group=128, group_bytes=5),
-        columns=1,
-        packing=INT4_PACKING,
-        encode=_INT4.encode,
-        decode=_INT4.decode,
-        group_sizes=(32, 64, 128, None),
-        encode_with_zero_points=_INT4.encode_with_zero_points,
-        reach=lambda scales, has_zeros: float(jnp.abs(scales).max()) * (15 if has_zeros else 8),
+    "fp8": Scheme(
+        Coding("fp8", 8),
+        None,
+        *_FP8,
+        RowRounding("row"),
+        options={"input_scale": {}, "per_channel": _PER_CHANNEL},
     ),
+    "fp8_block": Scheme(
+        Coding("fp8", 8, group=128),
+        128,
+        *_FP8,
+        RowRounding("block"),
+        options={"power_of_two": _POWERS_OF_TWO},
+    ),
+    "int8": _integers(8, INT8_PACKING, group=None),
+    "int4": _integers(4, INT4_PACKING, group=128),
     "mxfp4": _MXFP4,
     "nvfp4": Scheme(
         Coding("nvfp4", 4, group=16, group_bytes=1), 1, E2M1_PACKING, _encode_nvfp4, _decode_nvfp4

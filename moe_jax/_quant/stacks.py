@@ -77,5 +77,5 @@ def check_range(name: str, w: QuantizedArray) -> None:
         raise ValueError(
             f"The kernels decode {w.format.name} into 16 bits, so its largest value must lie "
             f"between {_LEAST_FLOAT16:.1e} and {_MOST_FLOAT16:,}, but the scales of {name} reach "
-            f"{largest:.1e}. Rescale the weights, or use nvfp4, int8 or fp8."
+            f"{largest:.1e}. Rescale the weights, or use nvfp4, fp8, or int8 without groups."
         )

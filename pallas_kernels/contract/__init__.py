@@ -3,6 +3,7 @@
 from pallas_kernels.contract.arrays import round_up, shaped, vary_like
 from pallas_kernels.contract.kernels import MAX_EXPERTS, Kernels
 from pallas_kernels.contract.operands import (
+    BLOCK_ROUNDINGS,
     DENSE,
     E4M3,
     FP8_BLOCK,
@@ -33,6 +34,7 @@ from pallas_kernels.contract.tiles import (
 )
 
 __all__ = [
+    "BLOCK_ROUNDINGS",
     "DENSE",
     "E4M3",
     "FP8_BLOCK",

@@ -29,12 +29,14 @@ class Coding:
       bits: Of one code.
       group: How many inputs share a scale, or None for all.
       group_bytes: The most that a decoder reads for one column of a group: scale and zero point.
+      per_column: For "fp8" with no groups, whether each column has a scale of its own.
     """
 
     kind: str
     bits: int
     group: int | None = None
     group_bytes: int = 0
+    per_column: bool = False
 
     @property
     def is_packed(self) -> bool:
@@ -82,7 +84,9 @@ class Transposed(NamedTuple):
 
 
 # e4m3 with a float32 scale per "row" or per "block" of 128, or with a power of two per 32: "mx".
-type Rounding = Literal["row", "block", "mx"]
+# With "block_up", a block's scale is rounded up to a power of two.
+type Rounding = Literal["row", "block", "block_up", "mx"]
+BLOCK_ROUNDINGS: tuple[Rounding, ...] = "block", "block_up"
 
 
 class Rows(NamedTuple):

@@ -19,7 +19,7 @@ def kernels_for(gpu: Gpu) -> Kernels:
         gpu=gpu,
         choices=HopperChoices,
         decoders=DECODERS,
-        fused_roundings=("block", "mx"),
+        fused_roundings=("block", "block_up", "mx"),
         takes_one_token=True,
         sort_by_expert=functools.partial(sort_by_expert, gpu=gpu),
         quantize_rows=quantize_rows,

@@ -25,7 +25,10 @@ _LEAST = -(2**31)  # Below every rank, since -0.0 ranks as 0.0.
 
 @functools.partial(
     jax.jit,
-    static_argnames=("top_k", "log", "is_shared", "normalize", "num_groups", "top_groups", "scale"),
+    static_argnames=(
+        *("top_k", "log", "is_shared", "by_logit", "normalize"),
+        *("num_groups", "top_groups", "scores_per_group", "scale"),
+    ),
 )
 def top_k_gating(
     logits: jax.Array,
@@ -34,15 +37,18 @@ def top_k_gating(
     top_k: int,
     log: Elementwise,
     is_shared: bool,
+    by_logit: bool,
     normalize: bool,
     num_groups: int,
     top_groups: int,
+    scores_per_group: int,
     scale: float,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns int32 ids and float32 weights [T, k] for float32 `logits` [T, E] and `bias` [E].
 
     `log` gives the logarithms of the scores, which with `is_shared` are then made to add up to one.
-    Ids come best first, and ties go to the lowest id.
+    Experts rank by score, or `by_logit`, plus the bias. Ids come best first, and ties go to the
+    lowest id.
     """
     tokens, experts = logits.shape
     width, slots = round_up(experts, _LANES), round_up(top_k, _LANES)
@@ -56,13 +62,13 @@ def top_k_gating(
         log_score = jnp.where(expert < experts, log(logit), _RULED_OUT)
         log_score = _log_softmax(log_score) if is_shared else log_score
 
-        # Scores rank as their logits do, and logits do not saturate into ties.
-        merit = jnp.exp(log_score) if is_grouped or bias is not None else logit
+        merit = logit if by_logit else jnp.exp(log_score)
         if bias is not None:
             merit += ptx.take(bias_gmem, expert, layout=_ROW_PER_WARP)
         merit = jnp.where(expert < experts, _at_least_worst(merit), _RULED_OUT)
         if is_grouped:
-            merit = _keep_best_groups(merit, experts // num_groups, num_groups, top_groups)
+            size = experts // num_groups
+            merit = _keep_best_groups(merit, size, num_groups, top_groups, scores_per_group)
 
         ids, log_weights = _pick(merit, log_score, top_k, slots)
         weights = jnp.exp(_log_softmax(log_weights) if normalize else log_weights) * scale
@@ -116,8 +122,8 @@ def _argmax(rank: jax.Array) -> jax.Array:
     return -jnp.where(rank == _spread(rank.max(1), width), -_iota(width, axis=1), -width).max(1)
 
 
-def _keep_best_groups(merit: jax.Array, size: int, groups: int, keep: int) -> jax.Array:
-    """Rules out the experts outside the `keep` groups whose two best add up to most."""
+def _keep_best_groups(merit: jax.Array, size: int, groups: int, keep: int, best: int) -> jax.Array:
+    """Rules out the experts outside the `keep` groups whose `best` highest add up to most."""
     width = merit.shape[1]
     expert = _iota(width, axis=1)
     group = lax.div(expert, jnp.int32(size))
@@ -125,9 +131,10 @@ def _keep_best_groups(merit: jax.Array, size: int, groups: int, keep: int) -> ja
     def rate_group(g: jax.Array, group_merit: jax.Array) -> jax.Array:
         members = jnp.where(group == g, merit, _RULED_OUT)
         total = _max(members)
-        if size > 1:
+        for _ in range(min(best, size) - 1):
             is_best = expert == _spread(_argmax(_rank(members)), width)
-            total += _max(jnp.where(is_best, _RULED_OUT, members))
+            members = jnp.where(is_best, _RULED_OUT, members)
+            total += _max(members)
         return jnp.where(group == g, _at_least_worst(_spread(total, width)), group_merit)
 
     def keep_group(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -28,7 +28,7 @@ def quantize_rows(x: jax.Array, rule: Rounding, only: jax.Array | None = None) -
     rows, depth = x.shape
     padded_depth = depth if rule == "mx" else round_up(depth, FP8_BLOCK)
     # A span of values shares a scale. A few threads of one warp take it, `width` values at a time.
-    span = {"row": padded_depth, "block": FP8_BLOCK, "mx": MX_BLOCK}[rule]
+    span = {"row": padded_depth, "block": FP8_BLOCK, "block_up": FP8_BLOCK, "mx": MX_BLOCK}[rule]
     spans_per_row, vector = padded_depth // span, _PIECE_BYTES // x.dtype.itemsize
     threads = 32 if rule == "row" else span // vector
     pieces = min(_MAX_PIECES, pl.cdiv(span, threads * vector))
@@ -66,7 +66,7 @@ def quantize_rows(x: jax.Array, rule: Rounding, only: jax.Array | None = None) -
             ptx.put(out.values, *at(i), values=codes, layout=layout)
 
         largest = lax.fori_loop(1, rounds, widen, rounding.largest_in_rows([first]))
-        scales = rounding.fp8_scales(largest)
+        scales = rounding.fp8_scales(largest, rule)
         ptx.put(out.scales, row, place, values=scales, layout=per_span)
         store(0, first)
         pl.loop(1, rounds)(lambda i: store(i, load(i)))

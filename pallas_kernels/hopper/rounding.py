@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.contract import E4M3, MX_BLOCK
+from pallas_kernels.contract import E4M3, MX_BLOCK, Rounding
 from pallas_kernels.hopper.common import Layout, along, bits_of, from_bits
 
 _LARGEST = 448.0
@@ -18,8 +18,14 @@ def largest_in_rows(pieces: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.maximum, map(jnp.abs, pieces)).max(1)
 
 
-def fp8_scales(largest: jax.Array) -> jax.Array:
-    return jnp.maximum(largest * (1 / _LARGEST), float(jnp.finfo(jnp.float32).tiny))
+def fp8_scales(largest: jax.Array, rule: Rounding | None) -> jax.Array:
+    if rule == "block_up":
+        # 448 is 1.75 · 2⁸, so only a mantissa above 1.75 carries into the next power.
+        powers = from_bits((bits_of(largest) + 0x1FFFFF) & 0x7F800000) * 2.0**-8
+        scales = jnp.where(largest < 2.0**127, powers, largest)  # NaN stays NaN.
+    else:
+        scales = largest * (1 / _LARGEST)
+    return jnp.maximum(scales, float(jnp.finfo(jnp.float32).tiny))
 
 
 def fp8_codes(values: jax.Array, scales: jax.Array, layout: Layout) -> jax.Array:

@@ -15,6 +15,7 @@ from awq.modules.linear.gemm import WQLinear_GEMM
 from awq.quantize.quantizer import AwqQuantizer
 from awq.utils.packing_utils import dequantize_gemm
 from compressed_tensors.compressors import ModelCompressor, PackedQuantizationCompressor
+from compressed_tensors.compressors.mxfp4.base import MXFP4PackedCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
@@ -39,16 +40,18 @@ def transformers_fp8(config, weight):
 def gptq(config, weight):
     outputs, inputs = weight.shape
     size = inputs if config.group_size == -1 else config.group_size
+    order = torch.randperm(inputs) if config.desc_act else torch.arange(inputs)
+    back, weight = order.argsort(), weight[:, order]
     quantizer = Quantizer(config)
     quantizer.configure(perchannel=True)
     quantizer.find_params(weight.reshape(-1, size), weight=True)
-    rounded = quantizer.quantize(weight.reshape(-1, size)).reshape(weight.shape)
-    layer = TorchLinear(4, config.group_size, config.sym, False, inputs, outputs)
+    rounded = quantizer.quantize(weight.reshape(-1, size)).reshape(weight.shape)[:, back]
+    layer = TorchLinear(config.bits, config.group_size, config.sym, False, inputs, outputs)
     layer.pack_original(
         linear(rounded, torch.float16),
         quantizer.scale.reshape(outputs, -1),
         quantizer.zero.reshape(outputs, -1),
-        torch.arange(inputs, dtype=torch.int32) // size,
+        back.int() // size,
     )
     scales, layer.scales = layer.scales, layer.scales.float()  # So that products are not rounded.
     layer.post_init()
@@ -71,7 +74,20 @@ def awq(config, weight):
 
 
 def compressed_tensors_config(scheme):
-    model = _calibrated(scheme, torch.ones(128, 128))
+    return _config_of(_calibrated(scheme, torch.ones(128, 128)))
+
+
+def compressed_tensors_model_config(model, **settings):
+    """For a whole model, whose experts become linear layers under Mixtral's names."""
+    for layer in model.model.layers:
+        expert = {name: linear(torch.ones(64, 64), torch.float32) for name in ("w1", "w2", "w3")}
+        experts = torch.nn.ModuleList([torch.nn.ModuleDict(expert)])
+        layer.block_sparse_moe, layer.mlp = torch.nn.ModuleDict({"experts": experts}), None
+    ct.apply_quantization_config(model, ct.QuantizationConfig(**settings))
+    return _config_of(model)
+
+
+def _config_of(model):
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     with tempfile.TemporaryDirectory() as folder:
@@ -86,9 +102,11 @@ def compressed_tensors(scheme, weight):
     ModelCompressor.from_pretrained_model(model).compress_model(model)
     tensors = model[0].state_dict()
     scales = tensors["weight_scale"].float()  # So that products are not rounded.
-    if scheme.weights.type == "int":
+    if scheme.weights.type == "int" and "weight_packed" in tensors:
         widened = tensors | {"weight_scale": scales}
         return tensors, PackedQuantizationCompressor.decompress(widened, scheme)["weight"]
+    if tensors["weight_scale"].dtype == torch.uint8:
+        return tensors, MXFP4PackedCompressor.decompress(tensors, scheme)["weight"].float()
     codes = tensors.get("weight")
     if codes is None:
         codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, torch.float32)

@@ -6,10 +6,13 @@ transformers' block with those values. Needs no JAX, but:
     pip install torch==2.13.0 transformers==5.27.1 compressed-tensors==0.21.0
     pip install nvidia-modelopt==0.49.0 gptqmodel==7.6.0 autoawq==0.2.9
     python tests/checkpoints/make_tiny_quantized.py
+
+It writes only the folders that are missing.
 """
 
+import copy
 import functools
-import shutil
+import json
 from pathlib import Path
 
 import make_quantizers as quantizers
@@ -25,6 +28,7 @@ from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config, Mxfp4Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FOLDER = Path(__file__).with_name("tiny_quantized")
@@ -32,6 +36,7 @@ FOLDER = Path(__file__).with_name("tiny_quantized")
 CHANGES = {
     "glm4_moe": {"n_routed_experts": 2, "first_k_dense_replace": 0},
     "gpt_oss": {"num_local_experts": 3},
+    "mixtral": {"num_local_experts": 2},
     "llama4_text": {"num_local_experts": 3},
     "qwen2_moe": {"num_experts": 3, "mlp_only_layers": [], "shared_expert_intermediate_size": 32},
     "qwen3_moe": {"num_experts": 3, "decoder_sparse_step": 1},
@@ -83,6 +88,8 @@ class Checkpoint:
         self.model.config.quantization_config = quantization_config
         self.model.config.save_pretrained(self.folder)
         named = {f"{self.prefix}.{name}": t.contiguous() for name, t in self.tensors.items()}
+        if self.model.config.model_type == "mixtral":
+            named = {as_in_mixtral(name): tensor for name, tensor in named.items()}
         save_file(named, self.folder / "model.safetensors")
         self.save_expected()
 
@@ -95,18 +102,24 @@ class Checkpoint:
         np.savez_compressed(self.folder / "expected.npz", x=x, y=y, step=step, **values)
 
 
-def replace(weight, values):
+def as_in_mixtral(name):
+    for new, old in {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj"}.items():
+        name = name.replace(old, new)
+    return name.replace("down_proj", "w2")
+
+
+def replace(weight, values, tolerance=0.2):
     """Checks that the values are the weight's own, in the same order, before taking them."""
-    assert values.dtype == torch.float32 and (values - weight).norm() < 0.2 * weight.norm()
+    assert values.dtype == torch.float32 and (values - weight).norm() < tolerance * weight.norm()
     weight.copy_(values)
 
 
-def write_linears(checkpoint, encode, config, with_shared=False):
+def write_linears(checkpoint, encode, config, with_shared=False, tolerance=0.2):
     for module, weight in checkpoint.linears(with_shared).items():
         # Outputs of one sign, which get the zero points 0 and 15.
         weight[2], weight[5] = weight[2].abs(), -weight[5].abs()
         tensors, values = encode(weight.contiguous())
-        replace(weight, values)
+        replace(weight, values, tolerance)
         checkpoint.tensors.pop(f"{module}.weight", None)
         checkpoint.tensors |= {f"{module}.{member}": t for member, t in tensors.items()}
     checkpoint.save(config)
@@ -150,15 +163,16 @@ def write_modelopt(checkpoint, recipe):
     def read_back(weight, codes_name, scale_name, orient=lambda tensor: tensor):
         codes, scales = orient(tensors[codes_name]), orient(tensors[scale_name])
         if codes.dtype != torch.uint8:
-            return replace(weight, codes.float() * scales)
+            return replace(weight, codes.float() * (scales[:, None] if scales.ndim else scales))
         values = NVFP4QTensor(weight.shape, torch.float32, codes).dequantize(
             scale=scales, double_scale=tensors[f"{scale_name}_2"], block_sizes={-1: 16}
         )
         return replace(weight, values)
 
     for module, weight in checkpoint.linears(with_shared=True).items():
-        if (name := f"{checkpoint.prefix}.{module}.weight") in tensors:
-            read_back(weight, name, f"{name}_scale")
+        for name in {(name := f"{checkpoint.prefix}.{module}.weight"), as_in_mixtral(name)}:
+            if name in tensors:
+                read_back(weight, name, f"{name}_scale")
     for module, stack in checkpoint.block.experts.named_parameters():
         if (name := f"{checkpoint.prefix}.experts.{module}") in tensors:
             read_back(stack.mT, name, f"{name}_weight_scale", _outputs_first)
@@ -174,50 +188,163 @@ def write_compressed_tensors(checkpoint, scheme):
     write_linears(checkpoint, encode, quantizers.compressed_tensors_config(scheme))
 
 
+def write_two_config_groups(checkpoint):
+    experts = int4_scheme(targets=["re:.*experts.*"], group_size=32)
+    groups = {"attention": preset("FP8_DYNAMIC", ["Linear"]), "experts": experts}
+    model = copy.deepcopy(checkpoint.model)
+    config = quantizers.compressed_tensors_model_config(model, config_groups=groups)
+    encode = functools.partial(quantizers.compressed_tensors, int4_scheme(group_size=32))
+    write_linears(checkpoint, encode, config)
+
+
+def write_only_the_cache(checkpoint):
+    config = quantizers.compressed_tensors_model_config(
+        copy.deepcopy(checkpoint.model),
+        config_groups={},
+        kv_cache_scheme=QuantizationArgs(num_bits=8, type="float"),
+    )
+    write_linears(checkpoint, lambda w: ({"weight": w.bfloat16()}, w), config)
+
+
+def gptq_config(**options):
+    return QuantizeConfig(**{"bits": 4, "desc_act": False, "offload_to_disk": False} | options)
+
+
 def write_gptq(checkpoint, **options):
-    config = QuantizeConfig(bits=4, desc_act=False, offload_to_disk=False, **options)
-    write_linears(checkpoint, functools.partial(quantizers.gptq, config), config.to_dict())
+    config = gptq_config(**options)
+    encode = functools.partial(quantizers.gptq, config)
+    write_linears(checkpoint, encode, config.to_dict(), tolerance=0.8 / min(config.bits, 4))
 
 
-def int4_scheme(**options):
-    return QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(num_bits=4, **options))
+def write_gptq_dynamic(checkpoint):
+    rules = {"-:.*self_attn.*": {}, r"+:.*\.experts\.": {"bits": 4, "group_size": 32}}
+    whole = gptq_config(bits=8, group_size=64, dynamic=rules)
+    name = "model.layers.0.block_sparse_moe.experts.0.w1"
+    own = gptq_config(**{key: whole.dynamic_get(name, key) for key in ("bits", "group_size")})
+    write_linears(checkpoint, functools.partial(quantizers.gptq, own), whole.to_dict())
+
+
+def write_gpt_oss_as_linears(checkpoint):
+    """Each expert has one linear layer for gate and up, whose outputs take turns."""
+    config = gptq_config(group_size=32, sym=False)
+    for name in ("gate_up_proj", "down_proj"):
+        biases = checkpoint.tensors.pop(f"experts.{name}_bias")
+        for expert, weight in enumerate(getattr(checkpoint.block.experts, name).mT):
+            tensors, values = quantizers.gptq(config, weight.contiguous())
+            replace(weight, values)
+            for member, tensor in (tensors | {"bias": biases[expert].clone()}).items():
+                checkpoint.tensors[f"experts.{name}s.{expert}.{member}"] = tensor
+    checkpoint.save(config.to_dict())
+
+
+def write_deepseek_fp4(checkpoint):
+    """ModelOpt encodes the routed experts and transformers decodes them. The shared one is fp8."""
+    config = FineGrainedFP8Config(scale_fmt="ue8m0")
+    for module, weight in checkpoint.linears(with_shared=True).items():
+        if module.startswith("shared"):
+            tensors, values = quantizers.transformers_fp8(config, weight)
+            codes, scales = tensors.values()
+        else:
+            codes, scales = MXFP4QTensor.quantize(weight.contiguous(), 32)
+            codes = codes._quantized_data.view(torch.int8)
+            scales = scales.reshape(len(weight), -1).view(torch.float8_e8m0fnu)
+            values = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+        replace(weight, values)
+        checkpoint.tensors |= {f"{module}.weight": codes, f"{module}.scale": scales}
+    checkpoint.model.config.expert_dtype = "fp4"
+    settings = config.to_dict()
+    del settings["expert_dtype"]  # The publisher has it beside the quantisation settings.
+    checkpoint.save(settings)
+
+
+def write_modelopt_mixed(checkpoint):
+    recipe = copy.deepcopy(modelopt.W4A16_NVFP4_CFG)
+    for kind in ("weight", "input"):
+        fp8 = {"num_bits": (4, 3), "axis": None}
+        recipe["quant_cfg"].append({"quantizer_name": f"*self_attn*{kind}_quantizer", "cfg": fp8})
+    write_modelopt(checkpoint, recipe)
+    config = json.loads((checkpoint.folder / "config.json").read_bytes())
+    assert config["quantization_config"]["quant_algo"] == "MIXED_PRECISION"
+
+
+def write_fp8_block(checkpoint):
+    config = FineGrainedFP8Config()
+    encode = functools.partial(quantizers.transformers_fp8, config)
+    write_linears(checkpoint, encode, config.to_dict(), with_shared=True)
+
+
+def write_awq(checkpoint):
+    config = AwqConfig(q_group_size=32)
+    encode = functools.partial(quantizers.awq, config)
+    write_linears(checkpoint, encode, config.to_transformers_dict(), with_shared=True)
+
+
+def int4_scheme(targets=("Linear",), **options):
+    weights = QuantizationArgs(**{"num_bits": 4} | options)
+    return QuantizationScheme(targets=list(targets), weights=weights)
+
+
+def compressed(scheme):
+    scheme = preset(scheme, ["Linear"]) if isinstance(scheme, str) else scheme
+    return functools.partial(write_compressed_tensors, scheme=scheme)
+
+
+def by_modelopt(recipe):
+    return functools.partial(write_modelopt, recipe=recipe)
+
+
+def by_gptq(**options):
+    return functools.partial(write_gptq, **options)
+
+
+def fused_fp8(**options):
+    return functools.partial(write_fused_fp8, config=FineGrainedFP8Config(**options))
+
+
+SMALL = "mixtral", 64, 32
+# By folder: the writer, the family, and maybe H and I.
+CASES = {
+    "fp8_block": (write_fp8_block, "glm4_moe", 256, 128),
+    "fp8_block_fused": (fused_fp8(scale_fmt="ue8m0"), "glm4_moe", 128, 256),
+    "fp8_fused": (fused_fp8(weight_block_size=None), "qwen3_moe"),
+    "fp8_with_fp4_experts": (write_deepseek_fp4, "glm4_moe", 128, 128),
+    "mxfp4": (write_mxfp4, "gpt_oss", 64, 64),
+    "modelopt_fp8": (by_modelopt(modelopt.FP8_DEFAULT_CFG), "qwen3_moe"),
+    "modelopt_fp8_channel": (by_modelopt(modelopt.FP8_PER_CHANNEL_PER_TOKEN_CFG), *SMALL),
+    "modelopt_mixed": (write_modelopt_mixed, *SMALL),
+    "modelopt_nvfp4": (by_modelopt(modelopt.NVFP4_DEFAULT_CFG), "qwen3_moe"),
+    "modelopt_nvfp4_fused": (by_modelopt(modelopt.NVFP4_DEFAULT_CFG), "llama4_text"),
+    "compressed_cache": (write_only_the_cache, "mixtral", 16, 8),
+    "compressed_fp8": (compressed("FP8"), "qwen3_moe"),
+    "compressed_fp8_block": (compressed("FP8_BLOCK"), "glm4_moe", 136, 144),  # Short last blocks.
+    "compressed_fp8_channel": (compressed("FP8_DYNAMIC"), *SMALL),
+    "compressed_int4_channel": (compressed(int4_scheme(strategy="channel")), "qwen3_moe"),
+    "compressed_int4_zeros": (compressed(int4_scheme(group_size=32, symmetric=False)), "qwen3_moe"),
+    "compressed_int8": (compressed("W8A8"), *SMALL),
+    "compressed_int8_packed": (
+        compressed(int4_scheme(num_bits=8, group_size=32, symmetric=False)),
+        *SMALL,
+    ),
+    "compressed_mixed": (write_two_config_groups, *SMALL),
+    "compressed_mxfp4": (compressed("MXFP4A16"), *SMALL),
+    "compressed_nvfp4": (compressed("NVFP4"), "qwen3_moe"),
+    "gptq": (by_gptq(group_size=32, sym=False), "qwen3_moe"),
+    "gptq_dynamic": (write_gptq_dynamic, *SMALL),
+    "gptq_gpt_oss": (write_gpt_oss_as_linears, "gpt_oss", 64, 32),
+    "gptq_int2": (by_gptq(bits=2, group_size=16, sym=False), *SMALL),
+    "gptq_int8": (by_gptq(bits=8, group_size=32, sym=True), *SMALL),
+    "gptq_reordered": (by_gptq(group_size=32, sym=False, desc_act=True), *SMALL),
+    "gptq_symmetric": (by_gptq(group_size=-1, sym=True), "llama4_text"),
+    "gptq_v2": (by_gptq(group_size=32, sym=False, format="gptq_v2"), "qwen3_moe"),
+    "awq": (write_awq, "qwen2_moe"),
+}
 
 
 def main():
-    shutil.rmtree(FOLDER, ignore_errors=True)
     torch.set_grad_enabled(False)
-
-    config = FineGrainedFP8Config()
-    encode = functools.partial(quantizers.transformers_fp8, config)
-    write_linears(Checkpoint("fp8_block", "glm4_moe", 256, 128), encode, config.to_dict(), True)
-    config = FineGrainedFP8Config(scale_fmt="ue8m0")
-    write_fused_fp8(Checkpoint("fp8_block_fused", "glm4_moe", 128, 256), config)
-    config = FineGrainedFP8Config(weight_block_size=None)
-    write_fused_fp8(Checkpoint("fp8_fused", "qwen3_moe"), config)
-
-    write_mxfp4(Checkpoint("mxfp4", "gpt_oss", 64, 64))
-
-    write_modelopt(Checkpoint("modelopt_fp8", "qwen3_moe"), modelopt.FP8_DEFAULT_CFG)
-    write_modelopt(Checkpoint("modelopt_nvfp4", "qwen3_moe"), modelopt.NVFP4_DEFAULT_CFG)
-    write_modelopt(Checkpoint("modelopt_nvfp4_fused", "llama4_text"), modelopt.NVFP4_DEFAULT_CFG)
-
-    for name, scheme in {
-        "compressed_nvfp4": preset("NVFP4", ["Linear"]),
-        "compressed_fp8": preset("FP8", ["Linear"]),
-        "compressed_int4_channel": int4_scheme(strategy="channel"),
-        "compressed_int4_zeros": int4_scheme(group_size=32, symmetric=False),
-    }.items():
-        write_compressed_tensors(Checkpoint(name, "qwen3_moe"), scheme)
-    checkpoint = Checkpoint("compressed_fp8_block", "glm4_moe", 136, 144)  # Short last blocks.
-    write_compressed_tensors(checkpoint, preset("FP8_BLOCK", ["Linear"]))
-
-    write_gptq(Checkpoint("gptq", "qwen3_moe"), group_size=32, sym=False)
-    write_gptq(Checkpoint("gptq_v2", "qwen3_moe"), group_size=32, sym=False, format="gptq_v2")
-    write_gptq(Checkpoint("gptq_symmetric", "llama4_text"), group_size=-1, sym=True)
-
-    config = AwqConfig(q_group_size=32)
-    encode = functools.partial(quantizers.awq, config)
-    write_linears(Checkpoint("awq", "qwen2_moe"), encode, config.to_transformers_dict(), True)
+    for name, (write, *model) in CASES.items():
+        if not (FOLDER / name).exists():
+            write(Checkpoint(name, *model))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,12 @@
 """Every family computes what transformers computes, and knows which of its layers are dense."""
 
-from unittest import mock
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import ClampedSwiGLU, MoE, list_moe_layers, load_layer
-from moe_jax._checkpoints import families, load
+from moe_jax import ClampedSwiGLU, list_moe_layers, load_layer, load_settings
 
-from .tiny import FAMILIES, edit_json, edit_settings, edit_tensors, relative_error
+from .tiny import FAMILIES, assert_same_layers, edit_json, edit_settings, edit_tensors, relative_error
 
 NAMES = sorted(folder.name for folder in FAMILIES.iterdir())
 
@@ -20,10 +17,6 @@ def assert_matches(folder, family):
         for layer, y in zip(expected["layers"], expected["y"], strict=True):
             module = load_layer(folder, layer, dtype=jnp.float32)
             assert relative_error(module(expected["x"]), y) < 1e-5
-
-
-def test_every_family_has_a_checkpoint():
-    assert set(families.FAMILIES) <= {*NAMES, "granitemoe"}
 
 
 @pytest.mark.parametrize("layout", ["original", "fused"])
@@ -54,9 +47,9 @@ def test_reads_configs_from_before_transformers_5(copy, family, absent, added):
 def test_a_family_states_whether_it_normalises_so_that_one_choice_loads(copy, family):
     folder = copy(FAMILIES / family / "original")
     edit_settings(folder, {"text_config." * (family == "llama4") + "num_experts_per_tok": 1})
-    with mock.patch.object(load, "MoE", wraps=MoE) as constructor:
-        assert load_layer(folder, list_moe_layers(folder)[0]).top_k == 1
-    assert isinstance(constructor.call_args.kwargs["routing"].normalize, bool)
+    settings = load_settings(folder)
+    assert settings["top_k"] == 1
+    assert isinstance(settings["routing"].normalize, bool)
 
 
 def test_honours_swiglu_alpha(copy):
@@ -107,7 +100,14 @@ def test_a_layer_out_of_range_names_those_available(copy):
         ("olmoe", {"norm_topk_prob": "false"}, "norm_topk_prob .* true or false"),
         ("olmoe", {"num_local_experts": 3}, r"num_experts .*config\.json must agree"),
         ("qwen2_moe", {"mlp_only_layers": "0"}, "mlp_only_layers .* a list of integers"),
-        ("qwen2_moe", {"model_type": "qwen3_moe"}, "does not account for: .*shared_expert"),
+        ("qwen2_moe", {"model_type": "qwen3_moe"}, "shared_expert_intermediate_size in .* is 20"),
+        ("olmoe", {"router_temperature": 0.5}, "router_temperature in .*does not know this"),
+        ("olmoe", {"routed_scaling_factor": 2.5}, "routed_scaling_factor in .*does otherwise"),
+        ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob in .*does otherwise"),
+        ("mixtral", {"normalize_expert_weights": False}, "normalize_expert_weights in"),
+        ("mixtral", {"swiglu_limit": 7.0}, "swiglu_limit in .*does not know this"),
+        ("mixtral", {"mlp_layer_types": ["sparse", "odd"]}, "mlp_layer_types in .*one of dense"),
+        ("mixtral", {"model_type": "zaya"}, '"zaya", .*carries a state'),
         ("gpt_oss", {"swiglu_limit": 0}, "swiglu_limit in .* positive"),
         ("llama4", {"text_config.hidden_size": None}, r"lacks the setting text_config\.hidden"),
         ("llama4", {"text_config": []}, "text_config in .* must be an object"),
@@ -118,6 +118,66 @@ def test_bad_setting(copy, family, changes, message):
     edit_settings(folder, changes)
     with pytest.raises(ValueError, match=message):
         load_layer(folder, 1)
+
+
+def test_settings_that_change_nothing(copy):
+    folder = copy(FAMILIES / "mixtral/original")
+    harmless = {"scoring_func": "softmax", "n_group": 1, "moe_aux_loss": 0.1, "moe_new": False}
+    edit_settings(folder, harmless | {"moe_colour": "red"})
+    with pytest.raises(ValueError, match=r"pass ignore_settings=\['moe_colour'\]"):
+        list_moe_layers(folder)
+    settings = load_settings(folder, ignore_settings=["moe_colour"])
+    assert settings == load_settings(FAMILIES / "mixtral/original")
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"moe_layer_freq": [0, 1, 0, 1]}, [1, 3]),
+        ({"moe_layers_enum": "0, 3"}, [0, 3]),
+        ({"first_k_dense_replace": 1, "mlp_layer_types": ["sparse"] + ["dense"] * 3}, [0]),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M-E*E"}, [2, 4]),
+    ],
+)
+def test_ways_to_say_which_layers_are_dense(copy, changes, expected):
+    folder = copy(FAMILIES / "deepseek_v3/original")
+    of_nemotron = {"mlp_hidden_act": "relu2", "moe_shared_expert_intermediate_size": 16}
+    edit_settings(folder, {"num_hidden_layers": 4} | of_nemotron | changes)
+    assert list_moe_layers(folder, ignore_settings=["first_k_dense_replace"]) == expected
+
+
+def test_a_multi_token_prediction_block_is_the_layer_after_the_last(copy):
+    folder = copy(FAMILIES / "deepseek_v3/original")
+    with pytest.raises(ValueError, match="layer must be between 0 and 1"):
+        load_layer(folder, 2)
+    with edit_tensors(folder) as tensors:
+        block = {name: tensor for name, tensor in tensors.items() if "layers.1.mlp" in name}
+        tensors |= {name.replace("layers.1", "layers.2"): -t for name, t in block.items()}
+    assert list_moe_layers(folder) == [1]
+    np.testing.assert_array_equal(load_layer(folder, 2).w_up[...], -load_layer(folder, 1).w_up[...])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_split"),
+    [
+        ("{part}_projs.{expert}", False),
+        ("{expert}.{part}_proj", False),
+        ("{expert}.{part}_proj", True),
+    ],
+)
+def test_gpt_oss_with_a_linear_layer_for_each_expert(copy, name, is_split):
+    folder, experts = copy(FAMILIES / "gpt_oss/original"), "model.layers.0.mlp.experts."
+    with edit_tensors(folder) as tensors:
+        for member, suffix in {"weight": "", "bias": "_bias"}.items():
+            parts = {p: tensors.pop(f"{experts}{p}_proj{suffix}") for p in ("gate_up", "down")}
+            if is_split:
+                both = parts.pop("gate_up")
+                parts |= {"gate": both[..., ::2], "up": both[..., 1::2]}
+            for part, stack in parts.items():
+                for expert, own in enumerate(stack):
+                    module = experts + name.format(part=part, expert=expert)
+                    tensors[f"{module}.{member}"] = own.T.copy()
+    assert_same_layers(load_layer(folder, 0), load_layer(FAMILIES / "gpt_oss/original", 0))
 
 
 def test_a_missing_expert(copy):

@@ -21,20 +21,33 @@ FORMATS = {
     "awq": WITH_ZERO_POINTS,
     "compressed_fp8": STATIC_FP8,
     "compressed_fp8_block": WeightFormat("fp8_block"),
+    "compressed_fp8_channel": WeightFormat("fp8", per_channel=True),
     "compressed_int4_channel": WeightFormat("int4", None),
     "compressed_int4_zeros": WITH_ZERO_POINTS,
+    "compressed_int8": WeightFormat("int8"),
+    "compressed_int8_packed": WeightFormat("int8", 32, zero_point=True),
+    "compressed_mixed": WeightFormat("int4", 32),
+    "compressed_mxfp4": WeightFormat("mxfp4"),
     "compressed_nvfp4": WeightFormat("nvfp4"),
     "fp8_block": WeightFormat("fp8_block"),
-    "fp8_block_fused": WeightFormat("fp8_block"),
+    "fp8_block_fused": WeightFormat("fp8_block", power_of_two=True),
     "fp8_fused": WeightFormat("fp8"),
+    "fp8_with_fp4_experts": WeightFormat("mxfp4"),
     "gptq": WITH_ZERO_POINTS,
+    "gptq_dynamic": WeightFormat("int4", 32),
+    "gptq_gpt_oss": WITH_ZERO_POINTS,
+    "gptq_int8": WeightFormat("int8", 32),
     "gptq_symmetric": WeightFormat("int4", None),
     "gptq_v2": WITH_ZERO_POINTS,
     "modelopt_fp8": STATIC_FP8,
+    "modelopt_fp8_channel": WeightFormat("fp8", per_channel=True),
+    "modelopt_mixed": WeightFormat("nvfp4"),
     "modelopt_nvfp4": WeightFormat("nvfp4"),
     "modelopt_nvfp4_fused": WeightFormat("nvfp4"),
     "mxfp4": WeightFormat("mxfp4"),
 }
+ONLY_AS_FLOATS = {"gptq_int2": "bits in .* is 2", "gptq_reordered": "desc_act in .* is true"}
+EVERY_CHECKPOINT = sorted(folder.name for folder in QUANTIZED.iterdir())
 
 
 def expected_of(name):
@@ -44,13 +57,48 @@ def expected_of(name):
 
 def assert_has_values_of(layer, name):
     assert layer.weight_format == FORMATS[name]
-    experts, expected = dequantize(layer.experts), expected_of(name)
+    assert_are_values_of(dequantize(layer.experts), name)
+
+
+def assert_are_values_of(experts, name):
+    expected = expected_of(name)
     step = expected["step"]
     for matrix in ("w_gate", "w_up", "w_down"):
         values = np.asarray(getattr(experts, matrix))[:, ::step, ::step]
         # nvfp4 has three factors, which the libraries combine in another order.
-        ulps = 2 if layer.weight_format.name == "nvfp4" else 0
+        ulps = 2 if FORMATS.get(name) == WeightFormat("nvfp4") else 0
         np.testing.assert_array_max_ulp(values, expected[matrix], ulps)
+
+
+@pytest.mark.parametrize("name", EVERY_CHECKPOINT)
+def test_dequantize_gives_the_librarys_values_as_floats(name):
+    layer = load_layer(QUANTIZED / name, 0, dequantize=True, dtype=jnp.float32)
+    assert layer.weight_format is None
+    assert_are_values_of(layer.experts, name)
+
+
+@pytest.mark.parametrize("name", ONLY_AS_FLOATS)
+def test_what_no_format_holds_names_dequantize(name):
+    with pytest.raises(ValueError, match=f"{ONLY_AS_FLOATS[name]}.*pass dequantize=True"):
+        load_layer(QUANTIZED / name, 0)
+
+
+def test_a_config_that_quantises_only_the_cache():
+    layer = load_layer(QUANTIZED / "compressed_cache", 0)
+    assert (layer.weight_format, layer.w_up.dtype) == (None, jnp.bfloat16)
+
+
+def test_modelopt_may_requantise_only_the_routed_experts_of_an_fp8_model(copy):
+    folder = copy(QUANTIZED / "modelopt_nvfp4")
+    rules = {EXPERTS.rstrip("."): {"quant_algo": "NVFP4"}}
+    mixed = {"quant_method": "fp8", "quant_algo": "MIXED_PRECISION", "quantized_layers": rules}
+    edit_settings(folder, {"quantization_config": mixed})
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.0.mlp.gate.weight"] = np.ones((3, 64), jnp.float8_e4m3fn)
+        tensors["model.layers.0.mlp.gate.scale"] = np.float32([0.5])
+    layer = load_layer(folder, 0)
+    assert layer.weight_format == WeightFormat("nvfp4")
+    np.testing.assert_array_equal(layer.w_router[...], 0.5)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -66,8 +114,8 @@ def test_runs_quantised(name):
     layer, expected = load_layer(QUANTIZED / name, 0), expected_of(name)
     y = nnx.jit(moe_jax.MoE.__call__)(layer, expected["x"])
     # The fp8 formats also round activations, which the library's own result leaves out.
-    assert relative_error(y, expected["y"]) < (0.1 if "fp8" in name else 1e-5)
-    if "fp8" in name:
+    assert relative_error(y, expected["y"]) < (0.1 if "fp8" in FORMATS[name].name else 1e-5)
+    if "fp8" in FORMATS[name].name:
         reference = load_layer(QUANTIZED / name, 0, backend="reference")
         assert relative_error(y, np.asarray(reference(expected["x"]))) < 1e-5
 

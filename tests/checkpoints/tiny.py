@@ -5,7 +5,9 @@ import functools
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
+from flax import nnx
 from safetensors import deserialize
 from safetensors.numpy import save_file
 
@@ -41,15 +43,33 @@ def edit_json(path):
     path.write_text(json.dumps(content))
 
 
+def tensors_of(folder):
+    return {
+        name: np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"]).copy()
+        for path in folder.glob("*.safetensors")
+        for name, entry in deserialize(path.read_bytes())
+    }
+
+
 @contextlib.contextmanager
 def edit_tensors(folder):
-    dtypes = DTYPES | {"I64": np.int64}
-    tensors = {
-        name: np.frombuffer(entry["data"], dtypes[entry["dtype"]]).reshape(entry["shape"]).copy()
-        for name, entry in deserialize((folder / "model.safetensors").read_bytes())
-    }
-    yield tensors
+    yield (tensors := tensors_of(folder))
     save_file(tensors, folder / "model.safetensors")
+
+
+def differing_tensors(folder, other):
+    """The names of those that are not the same in every bit."""
+    first, second = (
+        {name: (t.dtype, t.shape, t.tobytes()) for name, t in tensors_of(each).items()}
+        for each in (folder, other)
+    )
+    return sorted(name for name in first | second if first.get(name) != second.get(name))
+
+
+def assert_same_layers(first, second):
+    arrays = [jax.tree.leaves(nnx.state(layer)) for layer in (first, second)]
+    for one, other in zip(*arrays, strict=True):
+        np.testing.assert_array_equal(np.asarray(one), np.asarray(other), strict=True)
 
 
 def edit_settings(folder, changes):

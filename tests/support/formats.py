@@ -7,6 +7,12 @@ from moe_jax._quant.schemes import SCHEMES
 from tests.support.marks import slow_except
 
 FORMATS = [*map(WeightFormat, SCHEMES), WeightFormat("int4", group_size=32, zero_point=True)]
+# Options that change only a small part of a kernel, which has tests of its own.
+OPTIONS = {
+    "fp8_per_channel": WeightFormat("fp8", per_channel=True),
+    "fp8_block_power_of_two": WeightFormat("fp8_block", power_of_two=True),
+    "int8_groups_zero": WeightFormat("int8", group_size=32, zero_point=True),
+}
 
 
 def name_of(weight_format):

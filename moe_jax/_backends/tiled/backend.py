@@ -1,6 +1,7 @@
 """The back end that runs the pipeline with a subclass's kernels."""
 
 import abc
+import dataclasses
 from typing import ClassVar
 
 import jax
@@ -14,6 +15,7 @@ from moe_jax._backends.tiled import gradients
 from moe_jax._backends.tiled.matmul import coding_of, has_static_scale
 from moe_jax._base.checks import MAX_EXPERTS
 from moe_jax._base.device import current_device
+from moe_jax._experts.activations import for_kernels
 from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.array import Matrix, format_of
 from moe_jax._quant.format import WeightFormat, scheme_of
@@ -65,6 +67,7 @@ class TiledBackend(Backend):
         )
 
     def apply_experts(self, routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array:
+        recipe = dataclasses.replace(recipe, activation=for_kernels(recipe.activation))
         return gradients.apply_experts(self.kernels(routed.x.dtype), recipe, routed, experts)
 
     def grouped_matmul(
@@ -78,6 +81,7 @@ def _label(weight_format: WeightFormat | None, tokens: jnp.dtype) -> str:
     if weight_format is None:
         return tokens.name
     label = weight_format.name
-    if scheme_of(weight_format).group_sizes:
+    # Tables from before int8 had groups call it just that.
+    if scheme_of(weight_format).group_sizes and weight_format != WeightFormat("int8"):
         label += f"/{weight_format.group_size or 'all'}" + "+zero" * weight_format.zero_point
     return label + "@float32" * (tokens == jnp.float32)

@@ -79,8 +79,9 @@ def backward(
         gather=token_of_row,
         saved=saved.preactivations,
     )
+    activation = recipe.activation.with_slopes or recipe.activation.function
     inner = kernels.activation_gradient(
-        operands, activation=recipe.activation.function, tactic=plan.activation_gradient
+        operands, activation=activation, tactic=plan.activation_gradient
     )
 
     matrices = [Transposed(w) for w, _ in up_projections(experts)]

@@ -96,14 +96,18 @@ def _nvfp4(scales: jax.Array) -> Decoder:
     return _scaled_e2m1(ptx.multiply_pairs(exact, _power_of_two(_E2M1_BOOST)))
 
 
-def _int8() -> Decoder:
-    def decode(words: jax.Array, slot: int) -> jax.Array:
-        # Only seven bits fit in the mantissa. The eighth chooses between taking off 128 and 256.
-        codes = words >> 8 * slot
-        low_bits = ptx.mask_and_flip(codes, 0x007F, _PLUS_128)
-        return ptx.subtract_pairs(low_bits, ptx.mask_and_flip(codes, 0x0080, _PLUS_128 | 0x0080))
+def _less_128(words: jax.Array, slot: int) -> jax.Array:
+    # Only seven bits fit in the mantissa. The eighth chooses between taking off 128 and 256.
+    codes = words >> 8 * slot
+    low_bits = ptx.mask_and_flip(codes, 0x007F, _PLUS_128)
+    return ptx.subtract_pairs(low_bits, ptx.mask_and_flip(codes, 0x0080, _PLUS_128 | 0x0080))
 
-    return decode
+
+def _int8(scales: jax.Array | None = None, zero_points: jax.Array | None = None) -> Decoder:
+    if zero_points is None:
+        return _scaled(_less_128, scales)
+    zeros = _spread(_less_128(zero_points.astype(jnp.uint32) * _twice(1), 0))
+    return _scaled(lambda words, slot: ptx.subtract_pairs(_less_128(words, slot), zeros), scales)
 
 
 def _int4(scales: jax.Array | None = None, zero_points: jax.Array | None = None) -> Decoder:
@@ -114,6 +118,11 @@ def _int4(scales: jax.Array | None = None, zero_points: jax.Array | None = None)
     def steps(words: jax.Array, slot: int) -> jax.Array:
         return ptx.subtract_pairs(ptx.mask_and_flip(words >> 4 * slot, 0x000F, _PLUS_128), zeros)
 
+    return _scaled(steps, scales)
+
+
+def _scaled(steps: Decoder, scales: jax.Array | None) -> Decoder:
+    """`steps` gives whole numbers, which are exact."""
     if scales is None:
         return steps
     # As two bfloat16, a scale keeps enough bits for each weight to be rounded only once.

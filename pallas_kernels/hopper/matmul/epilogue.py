@@ -1,4 +1,4 @@
-"""From accumulators to the activation's arguments: row scales and biases."""
+"""From accumulators to the activation's arguments: scales and biases."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -38,7 +38,8 @@ class Epilogue:
         share, count = self.share_of(tile), self.tactic.consumer_columns // CHUNK
         for i in range(count):
             chunk = share._replace(column=share.column + i * CHUNK)
-            yield chunk, self._add_biases(chunk, self.scale_rows(chunk, products[i::count]))
+            values = self._scale_columns(chunk, products[i::count])
+            yield chunk, self._add_biases(chunk, self.scale_rows(chunk, values))
 
     def share_of(self, tile: Tile) -> Tile:
         """The part of `tile` that this consumer computes."""
@@ -53,14 +54,25 @@ class Epilogue:
         scales = _load_along(scales_gmem.at[rows], values[0].shape, int(self.tactic.swap))
         return [value * scales for value in values]
 
+    def _scale_columns(self, chunk: Tile, values: list[jax.Array]) -> list[jax.Array]:
+        if not self.operands.coding.per_column:
+            return values
+        return [
+            value * self._per_column(chunk, weights.scales, value.shape, 0)
+            for value, weights in zip(values, self.operands.weights, strict=True)
+        ]
+
     def _add_biases(self, chunk: Tile, values: list[jax.Array]) -> list[jax.Array]:
-        shape, column_axis = values[0].shape, int(not self.tactic.swap)
         for i, bias_gmem in enumerate(self.operands.biases):
             if bias_gmem is not None:
-                # A chunk past the edge is never used; it must only not read out of bounds.
-                columns = pl.ds(jnp.minimum(chunk.column, bias_gmem.shape[1] - CHUNK), CHUNK)
-                values[i] += _load_along(bias_gmem.at[chunk.expert, columns], shape, column_axis)
+                values[i] += self._per_column(chunk, bias_gmem, values[i].shape)
         return values
+
+    def _per_column(self, chunk: Tile, gmem: Ref, shape: tuple[int, ...], *at: int) -> jax.Array:
+        """This chunk's part of `gmem[expert, *at]`."""
+        # A chunk past the edge is never used; it must only not read out of bounds.
+        columns = pl.ds(jnp.minimum(chunk.column, gmem.shape[-1] - CHUNK), CHUNK)
+        return _load_along(gmem.at[chunk.expert, *at, columns], shape, int(not self.tactic.swap))
 
 
 def _load_along(vector_gmem: Ref, shape: tuple[int, ...], axis: int) -> jax.Array:

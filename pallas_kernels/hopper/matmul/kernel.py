@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.contract import (
+    BLOCK_ROUNDINGS,
     DENSE,
     E4M3,
     FP8_BLOCK,
@@ -52,13 +53,13 @@ def tiled_matmul(
     tiles have `tactic.tile_rows` rows. Padding rows of the result are undefined.
 
     The result has `dtype`, by default that of `x`. Or it is rounded: to "mx" if the tactic swaps,
-    and to "block" if it does not and its tiles hold whole blocks.
+    and to blocks if it does not and its tiles hold whole blocks.
     """
     rows, columns = operands.output_shape(tactic.tile_rows)
     outputs = Rows(shaped((rows, columns), dtype or operands.x.dtype))
     if rounding == "mx":
         outputs = Rows(shaped((rows, columns), jnp.bfloat16))
-    elif rounding == "block":
+    elif rounding in BLOCK_ROUNDINGS:
         blocks = pl.cdiv(columns, FP8_BLOCK)
         outputs = Rows(
             shaped((rows, blocks * FP8_BLOCK), E4M3), shaped((rows, blocks), jnp.float32)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.contract import FP8_BLOCK, Operands, Ref, Rounding, Rows
+from pallas_kernels.contract import BLOCK_ROUNDINGS, FP8_BLOCK, Operands, Ref, Rounding, Rows
 from pallas_kernels.hopper import ptx, rounding
 from pallas_kernels.hopper.common import (
     NOWHERE,
@@ -89,7 +89,7 @@ class Store:
     out_gmem: Rows
 
     def __call__(self, results: Iterable[tuple[Tile, jax.Array]]) -> None:
-        if self.rule == "block":
+        if self.rule in BLOCK_ROUNDINGS:
             blocks = itertools.batched(results, FP8_BLOCK // CHUNK)
             results = itertools.chain.from_iterable(map(self._to_fp8, blocks))
         for chunk, values in results:
@@ -134,7 +134,7 @@ class Store:
         chunks, pieces = zip(*block, strict=True)
         if self.operands.columns % FP8_BLOCK:
             pieces = pieces[0], jnp.where(chunks[1].column < self.operands.columns, pieces[1], 0)
-        scales = rounding.fp8_scales(rounding.largest_in_rows(pieces))
+        scales = rounding.fp8_scales(rounding.largest_in_rows(pieces), self.rule)
         rows = chunks[0].row + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=PER_ROW)
         place = lax.div(chunks[0].column, jnp.int32(FP8_BLOCK))
         ptx.put(self.out_gmem.scales, rows, place, values=scales, layout=PER_ROW)

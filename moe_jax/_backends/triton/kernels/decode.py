@@ -34,13 +34,11 @@ def decode_step(matrix: tl.tuple, step: tl.tensor, tile: Tile, static: tl.conste
     slots = slots.reshape(static.tile_columns, words.shape[1], 4, 2, 2, 16 // static.bits)
     values = slots.permute(1, 5, 3, 2, 4, 0).reshape(static.depth, static.tile_columns)
 
-    if static.kind == "int8":
-        return values - (2.0**23 + 128)
-    elif static.kind == "int4":
+    if static.kind == "int8" or static.kind == "int4":
         if len(matrix) == 3:
             values -= 2.0**23 + _per_weight(matrix[2], step, tile, static).to(tl.float32)
         else:
-            values -= 2.0**23 + 8
+            values -= 2.0**23 + 2 ** (static.bits - 1)
         return values if static.group == 0 else values * _per_weight(matrix[1], step, tile, static)
     elif static.kind == "mxfp4":  # An e8m0 scale is a float32's exponent.
         scales = float_of(_per_weight(matrix[1], step, tile, static).to(tl.int32) << 23)
@@ -53,10 +51,12 @@ def decode_step(matrix: tl.tuple, step: tl.tensor, tile: Tile, static: tl.conste
 
 @triton.jit
 def scale_sums(sums: tl.tensor, matrix: tl.tuple, tile: Tile, static: tl.constexpr) -> tl.tensor:
-    """Applies the scales of packed weights that are the same for all inputs."""
+    """Applies the scales, still to come, that are the same for all inputs."""
     if static.kind == "nvfp4":
         sums *= tl.load(matrix[2] + tile.expert)
-    elif (static.kind == "int8" or static.kind == "int4") and static.group == 0:
+    elif static.per_column or (
+        (static.kind == "int8" or static.kind == "int4") and static.group == 0
+    ):
         scales = matrix[1] + tile.expert * static.columns + tile.columns
         sums *= tl.load(scales, tile.is_column, 0.0)[None, :]
     return sums

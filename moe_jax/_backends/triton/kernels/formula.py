@@ -18,7 +18,7 @@ _ALIASES = {"add_any": "add", "reduce_sum": "convert_element_type"}
 _OPERATIONS = {
     *("abs", "add", "convert_element_type", "div", "eq", "erf", "exp", "ge", "gt", "le", "log"),
     *("logistic", "lt", "max", "min", "mul", "ne", "neg", "one_minus_square", "select_n", "square"),
-    *("sub", "tanh"),
+    *("and", "not", "or", "sqrt", "sub", "tanh"),
 }
 
 
@@ -111,6 +111,10 @@ def _unary(name: tl.constexpr, a: tl.tensor) -> tl.tensor:
         return -a
     elif name == "one_minus_square":
         return (1 + a) * (1 - a)
+    elif name == "not":
+        return ~a
+    elif name == "sqrt":
+        return tl.sqrt_rn(a)
     elif name == "square":
         return a * a
     else:
@@ -133,6 +137,10 @@ def _binary(name: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return tl.maximum(a, b, tl.PropagateNan.ALL)
     elif name == "min":
         return tl.minimum(a, b, tl.PropagateNan.ALL)
+    elif name == "and":
+        return a & b
+    elif name == "or":
+        return a | b
     elif name == "eq":
         return a == b
     elif name == "ne":

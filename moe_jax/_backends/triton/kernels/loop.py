@@ -118,5 +118,7 @@ def _fp8_product(
         across: tl.constexpr = (static.columns + static.group - 1) // static.group
         of_rows = x_scales + tile.sources.to(tl.int64) * blocks + step // per_block
         of_matrix = scales + block * across + tile.first_column // static.group
-    factors = tl.load(of_rows, tile.is_row, 0.0) * tl.load(of_matrix)
+    factors = tl.load(of_rows, tile.is_row, 0.0)
+    if not static.per_column:  # Those wait for the sum.
+        factors *= tl.load(of_matrix)
     return tl.dot(rows, weights) * factors[:, None]

@@ -21,6 +21,7 @@ class Static:
     bits: int  # Of a packed code.
     block_depth: int  # Inputs in a block of them.
     group: int  # Inputs that share a scale, or 0 if all do.
+    per_column: bool  # Whether fp8 has a scale for each.
     precision: str  # Of float32 products, as `tl.dot` names it.
     has_fp8: bool
     tile_rows: int
@@ -49,6 +50,7 @@ def launch_matmul(
         bits=operands.coding.bits,
         block_depth=operands.coding.block_depth,
         group=operands.coding.group or 0,
+        per_column=operands.coding.per_column,
         precision=precision,
         has_fp8=gpu.has_fp8,
         tile_rows=tactic.tile_rows,

@@ -80,7 +80,7 @@ def _quantize(
         for first in range(0, depth, piece):
             values = tl.load(x + first + offsets, first + offsets < depth, 0.0).to(tl.float32)
             largest = tl.maximum(largest, _largest(values, 1), tl.PropagateNan.ALL)
-        scales = _scales(_largest(largest, 0))
+        scales = _scales(_largest(largest, 0), rule)
         tl.store(out_scales + row + tl.zeros((1, 1), tl.int32), scales)
 
     for first in range(0, padded, piece):
@@ -89,8 +89,8 @@ def _quantize(
         if rule == "mx":
             tl.store(out + row * depth + columns, _round_mx(values), columns < depth)
         else:
-            if rule == "block":
-                scales = _scales(_largest(values, 1))
+            if rule != "row":
+                scales = _scales(_largest(values, 1), rule)
                 places = (row * padded + first + starts) // span
                 tl.store(out_scales + places, scales, first + starts < padded)
             codes = encode_e4m3(values / scales)
@@ -104,8 +104,15 @@ def _largest(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _scales(largest: tl.tensor) -> tl.tensor:
-    return tl.maximum(largest * (1 / E4M3_LARGEST), _TINY, tl.PropagateNan.ALL)
+def _scales(largest: tl.tensor, rule: tl.constexpr) -> tl.tensor:
+    if rule == "block_up":
+        # 448 is 1.75 · 2⁸, so only a mantissa above 1.75 carries into the next power.
+        powers = binade(float_of(bits_of(largest) + 0x1FFFFF)) * 2.0**-8
+        scales = tl.where(largest < 2.0**127, powers, largest)  # NaN stays NaN.
+    else:
+        tl.static_assert(rule == "row" or rule == "block")
+        scales = largest * (1 / E4M3_LARGEST)
+    return tl.maximum(scales, _TINY, tl.PropagateNan.ALL)
 
 
 @triton.jit

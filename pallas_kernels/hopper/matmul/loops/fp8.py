@@ -39,7 +39,7 @@ class Fp8Loop(MainLoop):
 
     def load(self, first_step: jax.Array, tile: Tile) -> None:
         """Also fetches the weights' scales, which steps bound by arithmetic would wait for."""
-        if self.tactic.consumers == 2:
+        if self.tactic.consumers == 2 and not self.operands.coding.per_column:
             for weights in self.operands.weights:
                 for column in range(0, self.tactic.tile_columns, FP8_BLOCK):
                     across = lax.div(tile.column + column, jnp.int32(FP8_BLOCK))
@@ -61,6 +61,8 @@ class Fp8Loop(MainLoop):
             x_scales_gmem, block = operands.x_scales, self.skipped_steps + step
             assert x_scales_gmem is not None
             of_rows = ptx.take(x_scales_gmem, rows, _clamp(block, x_scales_gmem, 1), layout=PER_ROW)
+            if operands.coding.per_column:  # The epilogue applies those.
+                return of_rows, []
             of_spans = []
             for i, column in spans:
                 gmem = operands.weights[i].scales
@@ -70,7 +72,7 @@ class Fp8Loop(MainLoop):
 
         def accumulate(step: jax.Array, carry: Any) -> Any:
             totals, product, (row_scales, span_scales) = carry
-            factors = [row_scales * scale for scale in span_scales]
+            factors = [row_scales * scale for scale in span_scales] or [row_scales] * len(spans)
             stage = self.ring.acquire(first_step + step)
             # A step early to hide the loads, but after `acquire`, whose fence would wait for them.
             next_scales = scales_of(step + 1)
