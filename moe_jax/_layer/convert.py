@@ -69,7 +69,8 @@ def quantize(
     if isinstance(weights, nnx.Module | linen.Module | Mapping):
         raise TypeError(
             "weights must be an array, Experts or an NNX moe_jax.MoE, but got a "
-            f"{type(weights).__module__}.{type(weights).__name__}. Quantise each layer in turn; "
+            f"{'Linen ' * isinstance(weights, linen.Module)}{type(weights).__name__}. "
+            "Quantise each layer in turn; "
             "docs/porting.md shows how for Linen."
         )
     return quantize_array("weights", weights, weight_format)

@@ -32,6 +32,7 @@ class MoE(Layer, nn.Module):
     "quantized". Of `param_metadata`, Linen can hold "out_sharding" and "mesh", which become an
     `nn.Partitioned`.
 
+    >>> import jax.numpy as jnp
     >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2)
     >>> x = jnp.ones((5, 16))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape

@@ -26,6 +26,7 @@ class MoE(Layer, nnx.Module):
 
     It also needs `rngs`, the source of the "params" keys.
 
+    >>> import jax.numpy as jnp
     >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2, rngs=nnx.Rngs(0))
     >>> y, aux = layer(jnp.ones((3, 5, 16)), return_aux=True)
     >>> y.shape, aux.tokens_per_expert.sum().item()

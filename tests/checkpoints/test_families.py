@@ -110,7 +110,7 @@ def test_a_layer_out_of_range_names_those_available(copy):
         ("qwen2_moe", {"model_type": "qwen3_moe"}, "does not account for: .*shared_expert"),
         ("gpt_oss", {"swiglu_limit": 0}, "swiglu_limit in .* positive"),
         ("llama4", {"text_config.hidden_size": None}, r"lacks the setting text_config\.hidden"),
-        ("llama4", {"text_config": []}, "text_config in .* must be an object"),
+        ("llama4", {"text_config": []}, "text_config in .* must be a mapping"),
     ],
 )
 def test_bad_setting(copy, family, changes, message):

@@ -89,7 +89,7 @@ def test_flaxs_bridge_uses_linens_collections():
 @pytest.mark.parametrize(
     ("weights", "weight_format", "message"),
     [
-        (moe_jax.linen.MoE(*SIZES), "int8", "an NNX moe_jax.MoE, but got a moe_jax.linen.MoE"),
+        (moe_jax.linen.MoE(*SIZES), "int8", "an NNX moe_jax.MoE, but got a Linen MoE"),
         ({"params": {}}, "int8", "Quantise each layer"),
         (X, moe_jax.WeightFormat("fp8", input_scale=True), "need calibration"),
     ],

@@ -51,11 +51,11 @@ CASES = {
     "one of swiglu, geglu": lambda: apply(activation="swish"),
     "or a ClampedSwiGLU(...), but got <": lambda: apply(activation=jax.nn.relu),
     "backend must be one of auto, hopper, triton, xla, reference": lambda: apply(backend="cuda"),
-    "weight_input must be True or False": lambda: apply(weight_input="no"),
+    "weight_input must be true or false": lambda: apply(weight_input="no"),
     "experts must be a moe_jax.Experts": lambda: moe_jax.apply_experts(1, 1, 1, {}),
     "tokens × top_k is 2,147,483,648": lambda: apply(x=(2**28, 8), ids=(2**28, 8)),
     "top_k must be between 1 and 4, but got 5": lambda: route(ones((3, 4)), 5),
-    "top_k must be a Python integer": lambda: route(ones((3, 4)), 2.0),
+    "top_k must be an integer": lambda: route(ones((3, 4)), 2.0),
     "bias must have shape [E] = (4,)": lambda: route(ones((3, 4)), 2, bias=ones(3)),
     "rule must be a moe_jax.RoutingRule": lambda: route(ones((3, 4)), 2, "softmax"),
     "got a scalar": lambda: route(1.0, 1),
@@ -86,10 +86,10 @@ CASES = {
     "param_metadata['w_up'] must be a mapping": lambda: MoE(
         8, 6, 4, 2, param_metadata={"w_up": ("d",)}, rngs=nnx.Rngs(0)
     ),
-    "from parameter names, not ['w_up']": lambda: MoE(
+    "to values, but got ['w_up']": lambda: MoE(
         8, 6, 4, 2, param_metadata=["w_up"], rngs=nnx.Rngs(0)
     ),
-    "from parameter names, not 3": lambda: moe_jax.linen.MoE(8, 6, 4, 2, param_metadata=3),
+    "to values, but got 3": lambda: moe_jax.linen.MoE(8, 6, 4, 2, param_metadata=3),
     "Name every axis": lambda: MoE(
         8,
         6,

@@ -92,7 +92,7 @@ def test_routes_one_token_and_the_dropped_count():
     assert_trees_close(layer.route(X, mask=MASK), plain.route(X, mask=MASK))
     assert_close(layer(X[0, 0]), plain(X[0, 0]))
     # Each device has two tokens, and expert 3 has room for one pair.
-    routes = np.full((8, 2), 3), None
+    routes = np.full((8, 2), 3), np.ones((8, 2), np.float32)
     y, aux = layer(jnp.ones((8, 16)), routes=routes, return_aux=True)
     assert (aux.dropped, aux.tokens_per_expert.tolist()) == (12, [0, 0, 0, 16])
     assert np.asarray(y).any(1).tolist() == [True, False] * 4

@@ -12,12 +12,11 @@ from moe_jax._backends.plans import Job
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.tiled import gradients
 from moe_jax._backends.tiled.matmul import coding_of, has_static_scale
-from moe_jax._base.checks import MAX_EXPERTS
 from moe_jax._base.device import current_device
 from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.array import Matrix, format_of
 from moe_jax._quant.format import WeightFormat, scheme_of
-from pallas_kernels.contract import DENSE, Kernels
+from pallas_kernels.contract import DENSE, MAX_EXPERTS, Kernels
 
 
 class TiledBackend(Backend):

@@ -14,7 +14,7 @@ from moe_jax._quant.array import pack_matrix
 from moe_jax._quant.schemes import Parts
 from moe_jax._tuning.trial import with_gradients
 from pallas_kernels.contract import Rows, table_from_sizes
-from tests.quant import test_kernels as quantized
+from tests.backends.tiled import test_quantized_kernels as quantized
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.meshes import parallel_over
 from tests.support.targets import (
