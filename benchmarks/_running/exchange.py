@@ -62,18 +62,11 @@ class Exchange(Problem):
         spread = jax.shard_map(strategy.there_and_back, mesh=mesh, in_specs=split, out_specs=split)
         program = functools.partial(jax.jit(lambda *a: spread(*a).astype(jnp.bfloat16)), *operands)
         has_arrived = _is_scaled_by(program(), operands[0], own_factors)
-        all_rows = (self.ep - 1) * self.tokens
         return row._replace(
             disposition="passed" if has_arrived else "incorrect",
-            nbytes=strategy.bytes_sent(all_rows, self._live_rows(ids), self.hidden, self.top_k),
+            nbytes=strategy.bytes_sent(ids, self.experts, self.ep, self.hidden),
             **instruments.time_program(program)._asdict(),
         )
-
-    def _live_rows(self, ids: np.ndarray) -> float:
-        """That one rank has for the others, on average."""
-        owners = (ids // (self.experts // self.ep)).reshape(self.ep, -1, self.top_k)
-        goes_to = (owners[..., None] == np.arange(self.ep)).any(2).sum(1)  # [sender, receiver]
-        return (goes_to.sum() - goes_to.trace()) / self.ep
 
 
 def run(options: Options, exchanges: Sequence[Exchange]) -> int:

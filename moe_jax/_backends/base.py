@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from moe_jax._backends.plans import Job, Plan
@@ -31,8 +32,15 @@ class Recipe:
     activation: Activation
     weight_input: bool = False
     live_share: float = 1.0  # Of the pairs, likely to have an expert here. It only sizes tiles.
+    most_pairs: int | None = None  # That have one, if the caller vouches for it. It sizes buffers.
+    # For a share of a sum, which must not be rounded: x is float32, as are the result and x's
+    # gradient, but x holds values of this dtype, and the work is done as for those.
+    narrow: jnp.dtype | None = None
     plan: Plan | None = None  # For a back end with tactics, which needs both.
     training_plan: Plan | None = None  # The same, for a call that is differentiated.
+
+    def narrowed(self, x: jax.Array) -> jax.Array:
+        return x if self.narrow is None else x.astype(self.narrow)
 
 
 class Backend(abc.ABC):

@@ -1,19 +1,13 @@
 """The Pallas kernels for H100 and H200. Mosaic GPU is imported only when they are needed."""
 
-import functools
-from typing import Any
-
 import jax
 from jax.typing import DTypeLike
 
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.tiled.backend import TiledBackend
-from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.device import current_device
-from moe_jax._routing.rule import SCORES, RoutingRule, weights_of
-from pallas_kernels.contract import Kernels
-
-_WIDTH_STEP = 64  # wgmma's height, and the depth of a pipeline step.
+from moe_jax._routing.rule import SCORES, RoutingRule
+from pallas_kernels.contract import WIDTH_STEP, Kernels
 
 
 class Hopper(TiledBackend):
@@ -28,8 +22,10 @@ class Hopper(TiledBackend):
         if problem.widens_result:
             return "the kernels give a bfloat16 result for bfloat16 operands, not a float32 one"
         for name, width in problem.widths.items():
-            if width % _WIDTH_STEP:
-                return f"the kernels need {name} to be a multiple of {_WIDTH_STEP}, not {width}"
+            # TMA needs rows of whole 16 bytes. Only the plain inner matmuls pad the rest.
+            is_plain = name == "intermediate_size" and not any(problem.formats.values())
+            if width % (step := 8 if is_plain and width > WIDTH_STEP else WIDTH_STEP):
+                return f"the kernels need {name} to be a multiple of {step}, not {width}"
         return None
 
     def kernels(self, dtype: DTypeLike) -> Kernels:
@@ -40,33 +36,17 @@ class Hopper(TiledBackend):
     def route(
         self, logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
     ) -> tuple[jax.Array, jax.Array]:
-        return _route(logits, bias, top_k, rule)
+        from pallas_kernels.hopper.gating import top_k_gating
 
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _route(
-    logits: jax.Array, bias: jax.Array | None, top_k: int, rule: RoutingRule
-) -> tuple[jax.Array, jax.Array]:
-    from pallas_kernels.hopper.gating import top_k_gating
-
-    score = SCORES[rule.score]
-    return top_k_gating(
-        logits,
-        bias,
-        top_k=top_k,
-        log=score.in_kernel or score.log,
-        is_shared=score.is_shared,
-        normalize=bool(rule.normalize),
-        num_groups=rule.num_groups,
-        top_groups=rule.top_groups,
-        scale=float(rule.scale),
-    )
-
-
-@_route.defjvp
-@with_standard_promotion
-def _route_jvp(top_k: int, rule: RoutingRule, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Once the ids are chosen, the weights are a plain function of the logits."""
-    ids, weights = _route(*primals, top_k, rule)
-    _, change = jax.jvp(lambda logits: weights_of(logits, ids, rule), primals[:1], tangents[:1])
-    return (ids, weights), (jax.custom_derivatives.zero_from_primal(ids), change)
+        score = SCORES[rule.score]
+        return top_k_gating(
+            logits,
+            bias,
+            top_k=top_k,
+            log=score.in_kernel or score.log,
+            is_shared=score.is_shared,
+            normalize=bool(rule.normalize),
+            num_groups=rule.num_groups,
+            top_groups=rule.top_groups,
+            scale=float(rule.scale),
+        )

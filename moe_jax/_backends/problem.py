@@ -24,12 +24,17 @@ class Problem:
     widens_result: bool = False  # Whether bfloat16 operands are to give a float32 result.
 
 
-def experts_problem(dtype: DTypeLike, experts: Experts) -> Problem:
+def experts_problem(
+    dtype: DTypeLike, experts: Experts, cast_to: DTypeLike | None = None
+) -> Problem:
     """What `apply_experts` asks of a back end, for an x of `dtype`."""
     matrices = {name: w for name in MATRICES if (w := getattr(experts, name)) is not None}
+    dtypes = _plain_dtypes(**matrices)
+    if cast_to is not None:
+        dtypes = dict.fromkeys(dtypes, jnp.dtype(cast_to).name)
     return Problem(
         experts.num_experts,
-        {"x": jnp.dtype(dtype).name} | _plain_dtypes(**matrices),
+        {"x": jnp.dtype(dtype).name} | dtypes,
         {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
         {name: _kernel_format(w) for name, w in matrices.items()},
         [name for name, array in vars(experts).items() if array is not None],

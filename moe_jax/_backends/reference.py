@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax._backends.base import Backend, Recipe, Routed
-from moe_jax._experts.activations import Activation
 from moe_jax._experts.weights import Experts, up_projections
 from moe_jax._quant.array import Matrix, operands
 from moe_jax._routing.rule import RoutingRule, log_scores
@@ -42,17 +41,15 @@ def _linear(
     return y if b is None else y + b.astype(jnp.float32)
 
 
-def mlp(
-    x: jax.Array, expert: Experts, activation: Activation, scale: jax.Array | float = 1.0
-) -> jax.Array:
+def mlp(x: jax.Array, expert: Experts, recipe: Recipe, scale: jax.Array | float = 1.0) -> jax.Array:
     """One expert, whose arrays have no leading axis, on all of `x * scale`."""
-    hidden = activation.function(*(_linear(x, w, b, scale) for w, b in up_projections(expert)))
-    return _linear(hidden, expert.w_down, expert.b_down)
+    products = (_linear(x, w, b, scale) for w, b in up_projections(expert))
+    return _linear(recipe.activation.function(*products), expert.w_down, expert.b_down)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def apply_experts(routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array:
-    (x, ids, weights), activation = routed, recipe.activation
+    x, ids, weights = routed
     slot_weights = jnp.ones(ids.shape, jnp.float32) if weights is None else weights
 
     @jax.checkpoint  # Or the gradient would hold every token's activations for every expert.
@@ -63,7 +60,7 @@ def apply_experts(routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array
 
         # `where`, not a product with zero, keeps a NaN from reaching tokens that chose otherwise.
         def on_tokens(uses: jax.Array, scale: jax.Array | float = 1.0) -> jax.Array:
-            return jnp.where(uses, mlp(jnp.where(uses, x, 0), expert, activation, scale), 0)
+            return jnp.where(uses, mlp(jnp.where(uses, x, 0), expert, recipe, scale), 0)
 
         if recipe.weight_input:
             for j in range(ids.shape[1]):

@@ -1,12 +1,14 @@
-"""Keeps a call whole in the traced program, for two decisions that tracing makes too early.
+"""Keeps a call whole in the traced program, for decisions that tracing makes too early.
 
-`vmap` can then fold its axis into the rows, and lowering can choose the back end again, once it is
-certain of the device. Differentiation opens the call, since what the backward pass keeps depends
-on the back end. `jax.custom_vmap` would do for neither: it has no reverse mode, and inside a
-`custom_vjp` it would give every element a gradient of its own for the weights.
+`vmap` can then fold its axis into the rows. Lowering can choose the back end again once it is
+certain of the device, and give each of several devices its own rows. Differentiation opens the
+call, since what the backward pass keeps depends on the back end. `jax.custom_vmap` would not do: it
+has no reverse mode, and inside a `custom_vjp` it would give every element a gradient of its own for
+the weights.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -24,6 +26,7 @@ from moe_jax._base.device import (
     is_device_assumed,
     lowered_for,
 )
+from moe_jax._base.meshes import mesh_of
 
 # Takes a function of rows, and rows with a leading axis more. Does what `vmap` would, in one call.
 type Fold = Callable[[Callable[[Any], Any], Any], Any]
@@ -66,7 +69,8 @@ class Staged:
 
     def __call__(self, rows: Any, shared: Any) -> Any:
         leaves, tree = jax.tree.flatten((rows, shared))
-        call = _Call(self, self.target.run(self.choose), tree)
+        may_be_split = self.fold is end_to_end and mesh_of(leaves).empty
+        call = _Call(self, self.target.run(self.choose), tree, may_be_split)
         jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(*leaves)
         results = _call_p.bind(*leaves, jaxpr=jaxpr, call=call)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -77,10 +81,20 @@ class _Call:
     staged: Staged
     backend: Backend
     tree: Any
+    may_be_split: bool  # Whether its rows are independent, and tracing saw no mesh.
 
     def __call__(self, *leaves: jax.Array) -> Any:
         arguments = jax.tree.unflatten(self.tree, leaves)
         return self.staged.target.run(self.staged.function, self.backend, *arguments)
+
+    def split_among(self, devices: int, *leaves: jax.Array) -> list[jax.Array]:
+        """For a mesh that only `jit`'s `in_shardings` named. XLA would gather all the rows."""
+        rows, shared = jax.tree.unflatten(self.tree, leaves)
+        count, by_row = len(leaves[0]), jax.P("rows")
+        rows = jax.tree.map(lambda a: jnp.pad(a, ((0, -count % devices), (0, 0))), rows)
+        mesh = jax.sharding.AbstractMesh((devices,), ("rows",))
+        split = jax.shard_map(self.staged, mesh=mesh, in_specs=(by_row, jax.P()), out_specs=by_row)
+        return [result[:count] for result in jax.tree.leaves(split(rows, shared))]
 
     def __repr__(self) -> str:
         return self.backend.name
@@ -98,7 +112,9 @@ class _Call:
         suits_device = not backend.has_tactics or device.name == self.staged.target.device.name
         if backend is self.backend and suits_device:
             return self
-        return _Call(dataclasses.replace(self.staged, target=target), backend, self.tree)
+        return dataclasses.replace(
+            self, staged=dataclasses.replace(self.staged, target=target), backend=backend
+        )
 
 
 def _evaluate(*leaves: jax.Array, jaxpr: Any, call: _Call) -> Any:
@@ -108,6 +124,8 @@ def _evaluate(*leaves: jax.Array, jaxpr: Any, call: _Call) -> Any:
 def _lower(context: Any, *values: Any, jaxpr: Any, call: _Call) -> Any:
     final = call.at_lowering(context)
     function = core.jaxpr_as_fun(jaxpr) if final is call else lambda *a: jax.tree.leaves(final(*a))
+    if call.may_be_split and (devices := _devices_in(context)) > 1:
+        function = functools.partial(final.split_among, devices)
     return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
 
@@ -133,9 +151,57 @@ def _differentiate(primals: Any, tangents: Any, *, jaxpr: Any, call: _Call) -> A
 
     def function(*moved: jax.Array) -> Any:
         arguments = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
+        if call.may_be_split and call.backend.name != "reference":  # That has a forward mode.
+            return _splittable(call, core.jaxpr_as_fun(jaxpr), *arguments.values())
         return core.jaxpr_as_fun(jaxpr)(*arguments.values())
 
     return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _splittable_forward(call: _Call, opened: Callable[..., Any], *leaves: jax.Array) -> Any:
+    results, pull_back = jax.vjp(opened, *leaves)
+    return _unless_split(results, call.split_among, leaves), (pull_back, leaves)
+
+
+def _splittable_backward(call: _Call, _: Any, kept: Any, cotangents: Any) -> tuple[Any, ...]:
+    """What the forward pass kept has one device's shapes, so several devices must repeat it."""
+
+    def floats(gradients: Sequence[Any]) -> list[Any]:
+        return [None if g.dtype == jax.dtypes.float0 else g for g in gradients]
+
+    def split(devices: int, leaves: Any, cotangents: Any) -> list[Any]:
+        _, pull_back = jax.vjp(functools.partial(call.split_among, devices), *leaves)
+        return floats(pull_back(cotangents))
+
+    pull_back, leaves = kept
+    return tuple(_unless_split(floats(pull_back(cotangents)), split, (leaves, cotangents)))
+
+
+_splittable = jax.custom_vjp(lambda _, opened, *leaves: opened(*leaves), nondiff_argnums=(0, 1))
+_splittable.defvjp(_splittable_forward, _splittable_backward)
+
+
+def _unless_split(results: Any, split: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """`results` on one device, and otherwise `split(devices, *operands)`. XLA drops the other."""
+    leaves, tree = jax.tree.flatten((results, operands))
+    structure: Any = jax.tree.structure(results)
+
+    def instead(devices: int, *leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(split(devices, *jax.tree.unflatten(tree, leaves)[1]))
+
+    return structure.unflatten(_either_p.bind(*leaves, count=structure.num_leaves, instead=instead))
+
+
+def _lower_either(context: Any, *values: Any, count: int, instead: Callable[..., Any]) -> Any:
+    if (devices := _devices_in(context)) == 1:
+        return values[:count]
+    split = functools.partial(instead, devices)
+    return mlir.lower_fun(split, multiple_results=True)(context, *values)
+
+
+def _devices_in(context: Any) -> int:
+    """Inside a `shard_map`, the context has no count."""
+    return getattr(context.module_context.axis_context, "num_devices", 1)
 
 
 def _watched(leaves: Sequence[Any], call: _Call) -> list[Any]:
@@ -180,3 +246,13 @@ _watch_p.def_impl(lambda array, call: array)
 _watch_p.def_abstract_eval(lambda array, call: array)
 mlir.register_lowering(_watch_p, _refuse_another_backend)
 batching.defvectorized(_watch_p)
+
+
+_either_p = core.Primitive("moe_either")
+_either_p.multiple_results = True
+_either_p.def_impl(lambda *leaves, count, instead: leaves[:count])
+_either_p.def_abstract_eval(lambda *leaves, count, instead: leaves[:count])
+mlir.register_lowering(_either_p, _lower_either)
+# Transformed further, it keeps the results that it has, which are right on any number of devices.
+for _rules in batching.primitive_batchers, ad.primitive_jvps:
+    _rules[_either_p] = lambda leaves, others, count, instead: (leaves[:count], others[:count])

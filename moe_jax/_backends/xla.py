@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,10 @@ from jax import lax
 
 from moe_jax._backends.base import Backend, Recipe, Routed
 from moe_jax._backends.xla_loop import map_tiles
+from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.indexing import place, take
-from moe_jax._experts.activations import Activation
 from moe_jax._experts.weights import Experts, up_projections
-from moe_jax._quant.array import Matrix, common_dtype, operands, rounds_activations
+from moe_jax._quant.array import Matrix, common_dtype, is_quantized, operands, rounds_activations
 from moe_jax._routing.rule import RoutingRule, log_scores, weights_of
 from pallas_kernels.contract import busy_expert_rows, members_of_tiles, table_from_sizes
 
@@ -43,10 +44,31 @@ def route(
     return ids, weights_of(logits, ids, rule)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _dot_as(dtype: jnp.dtype, x: jax.Array, w: jax.Array) -> jax.Array:
+    """For a float32 `x` that holds values of `dtype`. Its gradient is not rounded to that."""
+    return _dot(x.astype(dtype), w)
+
+
+def _dot(x: jax.Array, w: Any) -> jax.Array:
+    return jnp.dot(x, w, preferred_element_type=jnp.float32)
+
+
+@_dot_as.defjvp
+@with_standard_promotion
+def _dot_as_jvp(dtype: jnp.dtype, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, w), (dx, dw) = primals, tangents
+    return _dot_as(dtype, x, w), _dot(dx, w) + _dot(x.astype(dtype), dw)
+
+
 def _linear(
-    x: jax.Array, w: Matrix, b: jax.Array | None = None, scale: jax.Array | None = None
+    x: jax.Array,
+    w: Matrix,
+    b: jax.Array | None = None,
+    scale: jax.Array | None = None,
+    narrow: jnp.dtype | None = None,
 ) -> jax.Array:
-    y = jnp.dot(*operands(x, w), preferred_element_type=jnp.float32)
+    y = _dot(*operands(x, w)) if narrow is None or is_quantized(w) else _dot_as(narrow, x, w)
     # Scaling the product rather than x spares x a rounding.
     y = y if scale is None else y * scale
     return y if b is None else y + b.astype(jnp.float32)
@@ -57,18 +79,17 @@ def _narrowed(values: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return values if dtype == jnp.float16 else values.astype(dtype)
 
 
-def mlp(
-    x: jax.Array, expert: Experts, activation: Activation, scale: jax.Array | None = None
-) -> jax.Array:
+def mlp(x: jax.Array, expert: Experts, recipe: Recipe, scale: jax.Array | None = None) -> jax.Array:
     """One expert, whose arrays have no leading axis, on all of `x * scale`; in float32."""
-    hidden = activation.function(*(_linear(x, w, b, scale) for w, b in up_projections(expert)))
+    products = (_linear(x, w, b, scale, recipe.narrow) for w, b in up_projections(expert))
+    hidden = recipe.activation.function(*products)
     if not rounds_activations(expert.w_down):
-        hidden = _narrowed(hidden, common_dtype(x, expert.w_down))
+        hidden = _narrowed(hidden, common_dtype(recipe.narrowed(x), expert.w_down))
     return _linear(hidden, expert.w_down, expert.b_down)
 
 
 def _cut_into_tiles(
-    starts: jax.Array, rows: int, live_share: float = 1.0
+    starts: jax.Array, rows: int, live_share: float = 1.0, most: int | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Cuts sorted rows into tiles; expert e has rows `starts[e]` to `starts[e + 1]`.
 
@@ -77,7 +98,7 @@ def _cut_into_tiles(
     """
     busy_rows = min(rows, busy_expert_rows(math.ceil(rows * live_share), len(starts) - 1))
     tile_rows = math.ceil(busy_rows / math.ceil(busy_rows / _MAX_TILE_ROWS))
-    table = table_from_sizes(jnp.diff(starts), rows, tile_rows)
+    table = table_from_sizes(jnp.diff(starts), most or rows, tile_rows)
     every_place = jnp.arange(len(table.expert) * tile_rows, dtype=jnp.int32).reshape(-1, tile_rows)
     members = members_of_tiles(table, starts, tile_rows)
     return (
@@ -89,12 +110,14 @@ def _cut_into_tiles(
 
 @functools.partial(jax.jit, static_argnums=2)
 def apply_experts(routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array:
-    (x, ids, weights), activation = routed, recipe.activation
+    x, ids, weights = routed
     count, top_k = experts.num_experts, ids.shape[1]
     keys = jnp.where((ids >= 0) & (ids < count), ids, count).ravel()
     _, pair_of_row = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
     starts = jnp.bincount(keys + 1, length=count + 2)[:-1].cumsum(dtype=jnp.int32)
-    tile_experts, members, place_of_row = _cut_into_tiles(starts, ids.size, recipe.live_share)
+    tile_experts, members, place_of_row = _cut_into_tiles(
+        starts, ids.size, recipe.live_share, recipe.most_pairs
+    )
     pairs = take(pair_of_row, members, fill=-1)
     places = jnp.zeros_like(place_of_row).at[pair_of_row].set(place_of_row).reshape(ids.shape)
 
@@ -104,7 +127,7 @@ def apply_experts(routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array
 
     def compute(tile: tuple[jax.Array, jax.Array | None], expert: Experts) -> jax.Array:
         rows, scale = tile
-        return _narrowed(mlp(rows, expert, activation, scale), common_dtype(rows, expert.w_down))
+        return _narrowed(mlp(rows, expert, recipe, scale), common_dtype(rows, expert.w_down))
 
     # Each pair reads a copy of its own, so that the gradient is a plain sum, with nothing atomic.
     rows = take(x.repeat(top_k, axis=0), pairs)

@@ -1,4 +1,4 @@
-"""Runs the one-device pipeline when its operands live on a mesh."""
+"""Finds the mesh that operands live on, and runs a function on each of its devices."""
 
 import functools
 import math
@@ -6,9 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax._src.core import get_axis_env  # The library's only private import from JAX.
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from moe_jax._base.context import warn_once
+from pallas_kernels.contract import vary_like, varying_axes
 
 
 def on_whole_arrays(function: Callable[..., Any], *operands: Any) -> Any:
@@ -28,12 +32,35 @@ def on_whole_arrays(function: Callable[..., Any], *operands: Any) -> Any:
     def replicated(*operands: Any) -> Any:
         if mesh.explicit_axes:
             operands = jax.reshard(operands, NamedSharding(mesh, jax.P()))
-        everywhere = jax.shard_map(
-            function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes
-        )
-        return everywhere(*operands)
+        return over_open_axes(function, mesh, jax.P(), jax.P())(*operands)
 
     return jax.jit(replicated)(*operands)
+
+
+def over_open_axes(
+    function: Callable[..., Any], mesh: Mesh | AbstractMesh, in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    """`jax.shard_map` over the axes that are not manual yet.
+
+    JAX's tracking of varying axes fails under a `vmap` with an `spmd_axis_name`, and in gradients
+    of one `shard_map` inside another. So this one does without it there, and hides from the inner
+    function how its operands vary along the outer axes.
+    """
+    mapped = jax.shard_map(
+        function,
+        mesh=None if jax.sharding.get_abstract_mesh().axis_names else mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=not (mesh.manual_axes or mapped_axes()),
+    )
+
+    def nested(*operands: Any) -> Any:
+        outer = frozenset().union(*map(varying_axes, jax.tree.leaves(operands)))
+        hide, show = (functools.partial(_retype_p.bind, axes=a) for a in (frozenset(), outer))
+        return jax.tree.map(show, mapped(*jax.tree.map(hide, vary_like(operands, operands))))
+
+    return jax.jit(nested) if mesh.manual_axes else mapped
 
 
 def shard_like(array: jax.Array, model: jax.Array, *, last_axis: bool = False) -> jax.Array:
@@ -56,3 +83,22 @@ def mesh_of(operands: Any) -> AbstractMesh:
     return functools.reduce(
         lambda found, mesh: mesh if found.empty else found, meshes, jax.sharding.get_abstract_mesh()
     )
+
+
+def mapped_axes() -> set[str]:
+    """The mesh axes that an enclosing `vmap` has taken as its `spmd_axis_name`."""
+    return set(get_axis_env().spmd_axis_names)
+
+
+def _retyped(aval: Any, *, axes: frozenset[str]) -> Any:
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
+
+
+# Changes only which axes an array's type says that it varies over.
+_retype_p = core.Primitive("moe_retype")
+_retype_p.def_abstract_eval(_retyped)
+mlir.register_lowering(_retype_p, lambda _, value, axes: [value])
+batching.defvectorized(_retype_p)
+ad.deflinear2(
+    _retype_p, lambda dy, x, axes: [_retype_p.bind(dy, axes=x.aval.manual_axis_type.varying)]
+)

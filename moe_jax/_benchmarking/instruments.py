@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from moe_jax._backends import choice
 from moe_jax._backends.base import Routed
@@ -30,7 +31,7 @@ from moe_jax._experts.weights import Experts
 from moe_jax._ops.apply_experts import Pipeline
 from moe_jax._parallel import dispatch
 from moe_jax._parallel.config import Parallel
-from moe_jax._parallel.dispatch.exchange import Exchange
+from moe_jax._parallel.dispatch.exchange import Exchange, Traffic
 from moe_jax._parallel.layout import Layout
 from moe_jax._quant.array import QuantizedArray, format_of, map_matrices, operands
 from moe_jax._quant.format import WeightFormat, scheme_of
@@ -63,7 +64,7 @@ exact_operands = operands  # Of `rows @ matrix`: in a format, the rounded rows a
 def check_split(sizes: Mapping[str, int], form: WeightFormat | None, ep: int, tp: int) -> None:
     """Raises `ValueError` unless these devices can share a layer of this "E" and "I"."""
     mesh = jax.sharding.AbstractMesh((tp, ep), ("tensor", "expert"))
-    Layout.of(Parallel(mesh, "expert", "tensor")).check(sizes, form)
+    Layout.of(Parallel(mesh, "expert", "tensor")).fit({"H": 1, **sizes}, form)
 
 
 def require_memory(nbytes: int) -> None:
@@ -283,7 +284,7 @@ class Strategy(NamedTuple):
         In place of its work, an expert multiplies a row by its mark.
         """
 
-        def stamp(arrived: Routed, marks: jax.Array, _: float) -> jax.Array:
+        def stamp(arrived: Routed, marks: jax.Array, *_: Any) -> jax.Array:
             assert arrived.weights is not None
             factors = (take(marks, arrived.ids) * arrived.weights).sum(1, keepdims=True)
             return (arrived.x * factors).astype(arrived.x.dtype)
@@ -291,11 +292,14 @@ class Strategy(NamedTuple):
         exchange = Exchange(("expert",), len(arrays[3]), stamp)
         return dispatch.STRATEGIES[self.name].run(exchange, Routed(*arrays[:3]), arrays[3])
 
-    def bytes_sent(self, all_rows: int, live_rows: float, hidden: int, top_k: int) -> float:
-        """There and back, for 16-bit rows. `live_rows` of `all_rows` have an expert to go to."""
-        strategy = dispatch.STRATEGIES[self.name]
-        row_bytes = hidden * (2 + (4 if strategy.RETURNS_SUMS else 2)) + 8 * top_k
-        return (all_rows if strategy.SENDS_PADDING else live_rows) * row_bytes
+    def bytes_sent(self, ids: np.ndarray, experts: int, ranks: int, hidden: int) -> float:
+        """By one rank, there and back, for 16-bit rows. `ids` has all the ranks' tokens."""
+        strategy, top_k = dispatch.STRATEGIES[self.name], ids.shape[1]
+        owners = (ids // (experts // ranks)).reshape(ranks, -1, top_k)
+        live_rows = (owners[..., None] == np.arange(ranks)).any(2).sum(1)
+        traffic = Traffic(ranks, experts // ranks, len(ids) // ranks, top_k)
+        row_bytes = hidden * (2 + (4 if strategy.returns_sums else 2)) + 8 * top_k
+        return strategy.rows_sent(traffic, live_rows) * row_bytes
 
 
 @jax.jit

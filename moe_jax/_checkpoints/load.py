@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -21,6 +22,7 @@ from moe_jax._checkpoints.files import open_source, runs
 from moe_jax._checkpoints.reader import Reader
 from moe_jax._checkpoints.tensors import Weights
 from moe_jax._experts.weights import AXES, MATRICES
+from moe_jax._layer.convert import metadata_for
 from moe_jax._layer.nnx_module import MoE
 from moe_jax._layer.parameters import NAMES
 from moe_jax._layer.settings import layout_of, sizes_of
@@ -131,7 +133,6 @@ def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
     variables = {name: held for name in NAMES if (held := getattr(module, name)) is not None}
     places = {name: reader.locate(name, variable.shape) for name, variable in variables.items()}
     is_quantized = reader.are_quantized([matrix for name in MATRICES for matrix in places[name]])
-    layout = layout_of(module)
     for name, pieces in places.items():
         place = functools.partial(_place, module, name)
         if is_quantized and name in MATRICES:
@@ -139,12 +140,10 @@ def _fill(module: MoE, reader: Reader, dtype: DTypeLike | None) -> None:
             matrices = reader.read_quantized(pieces, peers, place)
             check_range(f"the checkpoint's {name}", matrices)
             module.weight_format = matrices.format
-            setattr(module, name, QuantizedWeight(matrices, variables[name].get_metadata()))
+            setattr(module, name, QuantizedWeight(matrices, metadata_for(module, name)))
         else:
             array = reader.read_floats(pieces, _dtype_for(name, dtype), place)
-            variables[name].set_value(
-                layout.replicate(array) if layout and name not in AXES else array
-            )
+            variables[name].set_value(array if name in AXES else place(np.asarray(array)))
     stored_dtype = variables["w_router" if is_quantized else "w_up"].dtype
     module.param_dtype = stored_dtype if dtype is None else jnp.dtype(dtype)
 
@@ -158,10 +157,10 @@ def _dtype_for(name: str, wanted: DTypeLike | None) -> DTypeLike | None:
 
 
 def _place(module: MoE, name: str, stack: Any) -> Any:
-    """Moves one of the routed experts' parameters from the host to its devices."""
+    """Moves a parameter from the host to its devices."""
     if (layout := layout_of(module)) is None:
         return jax.device_put(stack)
-    layout.check(sizes_of(module), format_of(stack))
+    layout = layout.fit(sizes_of(module), format_of(stack))
     mesh = layout.parallel.mesh or jax.sharding.get_mesh()
 
     def shard(array: Any, spec: jax.P) -> jax.Array:

@@ -12,6 +12,7 @@ from moe_jax._experts.activations import ActivationLike, resolve_activation
 from moe_jax._quant.array import Matrix, checked_matrix, is_quantized
 
 MATRICES = "w_gate", "w_up", "w_down"
+SHARED = "shared_"  # Starts the names of the shared expert's arrays, which lack the axis E.
 # E experts, hidden size H, intermediate size I.
 AXES = {
     "w_gate": "EHI",

@@ -1,5 +1,6 @@
 """`quantize` and `dequantize`, for an array, `Experts` or a `MoE`."""
 
+import dataclasses
 from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any
@@ -62,8 +63,7 @@ def quantize(
         return convert(weights, on_whole_arrays)
     if isinstance(weights, MoE):
         layout = layout_of(weights)
-        if layout:
-            layout.check(sizes_of(weights), weight_format)
+        layout = layout and layout.fit(sizes_of(weights), weight_format)
         experts = convert(weights.experts, layout.by_expert if layout else on_whole_arrays)
         return _with_experts(weights, experts, weight_format)
     if isinstance(weights, nnx.Module | linen.Module | Mapping):
@@ -117,9 +117,20 @@ def _with_experts(layer: MoE, experts: Experts, weight_format: WeightFormat | No
     for name in MATRICES:
         if (matrix := getattr(experts, name)) is None:
             continue
-        metadata = getattr(layer, name).get_metadata()
+        metadata = metadata_for(layer, name)
         if isinstance(matrix, QuantizedArray):
             setattr(layer, name, QuantizedWeight(matrix, metadata))
         else:
             setattr(layer, name, nnx.Param(matrix, **metadata))
     return layer
+
+
+def metadata_for(layer: MoE, name: str) -> dict[str, Any]:
+    """That of one of its matrices, for its present format, which may call for another split."""
+    metadata, layout = dict(getattr(layer, name).get_metadata()), layout_of(layer)
+    if layout and layout.tensor_axes and "out_sharding" in metadata:
+        names = tuple(metadata["out_sharding"])
+        other = dataclasses.replace(layout, deals_experts=not layout.deals_experts)
+        if names[-3:] == other.metadata(name).get("out_sharding"):
+            metadata["out_sharding"] = names[:-3] + layout.metadata(name)["out_sharding"]
+    return metadata

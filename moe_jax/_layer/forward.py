@@ -1,6 +1,7 @@
 """What the layer computes, given its settings and arrays. NNX and Linen only hold those."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
@@ -9,16 +10,18 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from moe_jax._backends import reference, xla
+from moe_jax._backends.base import Recipe
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.meshes import shard_like
 from moe_jax._experts.activations import resolve_activation
-from moe_jax._experts.weights import Experts, cast_experts
-from moe_jax._layer.parameters import SHARED, check_arrays, experts_in
-from moe_jax._layer.settings import Settings, layout_of
+from moe_jax._experts.weights import SHARED, Experts, cast_experts
+from moe_jax._layer.parameters import check_arrays, experts_in
+from moe_jax._layer.settings import Settings, layout_of, snapshot
 from moe_jax._ops.apply_experts import apply_and_count
 from moe_jax._ops.route import route
 from moe_jax._parallel.layout import Layout
+from moe_jax._parallel.shard import gather_and_cast, summed_over
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._quant.array import common_dtype
 from moe_jax._routing.balancing import Aux, measure
@@ -32,6 +35,7 @@ type Routes = tuple[ArrayLike, ArrayLike]
 class Forward:
     settings: Settings
     arrays: Mapping[str, jax.Array]
+    implied: Layout | None = None  # Inside the `shard_map` of a layer with no `parallel`.
 
     def __post_init__(self) -> None:
         check_arrays(self.settings, self.arrays)
@@ -44,8 +48,11 @@ class Forward:
         checks.flag("return_aux", return_aux)
         x, mask = self._masked(x, mask)
         given = None if routes is None else _checked_routes(routes, x)
-        if (layout := layout_of(settings)) is not None and not layout.is_on_shard:
-            return self._call_on_shards(layout, x, mask, given, return_aux)
+        layout = self._layout(x)
+        if layout is not None and not layout.is_on_shard:
+            return _call_on_shards(
+                snapshot(settings), layout, return_aux, x, mask, given, self.arrays
+            )
         logits = self._logits(x)
         ids, weights = self._choose(logits) if given is None else given
         ids = _only_tokens(mask, ids, -1)
@@ -61,41 +68,26 @@ class Forward:
             settings.activation,
             settings.routing.weight_input,
             settings.backend,
-            settings.parallel,
+            layout_of(settings),
             settings.dtype,
         )
         if settings.shared_intermediate_size:
-            y = (y + _only_tokens(mask, self._shared_expert(x), 0)).astype(y.dtype)
+            y = (y + _only_tokens(mask, self._shared_expert(x, layout), 0)).astype(y.dtype)
         axes = () if layout is None else layout.token_axes
         return (y, measure(logits, ids, mask, settings.routing, dropped, axes)) if return_aux else y
-
-    def _call_on_shards(
-        self, layout: Layout, x: jax.Array, mask: jax.Array | None, routes: Any, return_aux: bool
-    ) -> jax.Array | tuple[jax.Array, Aux]:
-        def run(x: jax.Array, is_token: jax.Array, extras: Any, arrays: Any) -> tuple[Any, Any]:
-            mask, routes = extras
-            on_shard: Any = Forward(self.settings, arrays)
-            y, aux = on_shard(x, is_token if mask is None else mask, routes, return_aux=True)
-            if not return_aux:
-                return (y, {}), {}
-            totals = dict(vars(aux))
-            return (y, {name: totals.pop(name) for name in ("router_logits", "expert_ids")}), totals
-
-        (y, per_token), totals = over_tokens(layout, run, x, (mask, routes), self.arrays)
-        y = shard_like(y, x, last_axis=True)
-        return (y, Aux(**per_token, **totals)) if return_aux else y
 
     @with_standard_promotion
     def route(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         x, mask = self._masked(x, mask)
-        if (layout := layout_of(self.settings)) is not None and not layout.is_on_shard:
-
-            def run(x: jax.Array, _: jax.Array, mask: Any, arrays: Any) -> tuple[Any, Any]:
-                return Forward(self.settings, arrays).route(x, mask), ()
-
-            return over_tokens(layout, run, x, mask, self.arrays)[0]
+        if (layout := self._layout(x)) is not None and not layout.is_on_shard:
+            return _route_on_shards(snapshot(self.settings), layout, x, mask, self.arrays)
         ids, weights = self._choose(self._logits(x))
         return _only_tokens(mask, ids, -1), _only_tokens(mask, weights, 0)
+
+    def _layout(self, x: jax.Array) -> Layout | None:
+        if self.implied is not None:
+            return self.implied.on_shard()
+        return layout_of(self.settings) or Layout.implied(x, self.arrays)
 
     def _masked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
         """Checks both, and zeroes masked tokens so that a NaN in them reaches nothing."""
@@ -128,15 +120,62 @@ class Forward:
         settings, bias = self.settings, self.arrays.get("selection_bias")
         return route(logits, settings.top_k, settings.routing, bias, backend=settings.backend)
 
-    def _shared_expert(self, x: jax.Array) -> jax.Array:
+    def _shared_expert(self, x: jax.Array, layout: Layout | None) -> jax.Array:
         """In float32. Its matmuls are dense, so XLA's own are the fast ones."""
-        mlp = reference.mlp if self.settings.backend == "reference" else xla.mlp
-        arrays = self._like(x)
-        expert = cast_experts(experts_in(arrays, SHARED), self.settings.dtype)
-        y = mlp(x, expert, resolve_activation(self.settings.activation))
-        if self.settings.use_shared_gate:
+        settings, arrays = self.settings, self._like(x)
+        mlp = reference.mlp if settings.backend == "reference" else xla.mlp
+
+        def part(x: jax.Array, expert: Experts, narrow: jnp.dtype | None = None) -> jax.Array:
+            return mlp(x, expert, Recipe(resolve_activation(settings.activation), narrow=narrow))
+
+        expert = experts_in(arrays, SHARED)
+        if layout is None:
+            y = part(x, cast_experts(expert, settings.dtype))
+        else:
+            expert = gather_and_cast(layout, expert, x, settings.dtype, SHARED)
+            axes = layout.splits(SHARED + "w_up")[1]
+            y = summed_over(axes, part, x, expert) if axes else part(x, expert)
+        if settings.use_shared_gate:
             y *= jax.nn.sigmoid(logits_of(x, arrays["shared_w_router"]))
         return y
+
+
+def _on_shard(settings: Settings, layout: Layout, arrays: Mapping[str, jax.Array]) -> Any:
+    return Forward(settings, arrays, layout if settings.parallel is None else None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _call_on_shards(
+    settings: Settings,
+    layout: Layout,
+    return_aux: bool,
+    x: jax.Array,
+    mask: jax.Array | None,
+    routes: Routes | None,
+    arrays: Mapping[str, jax.Array],
+) -> jax.Array | tuple[jax.Array, Aux]:
+    def run(x: jax.Array, is_token: jax.Array, extras: Any, arrays: Any) -> tuple[Any, Any]:
+        mask, routes = extras
+        forward = _on_shard(settings, layout, arrays)
+        y, aux = forward(x, is_token if mask is None else mask, routes, return_aux=True)
+        if not return_aux:
+            return (y, {}), {}
+        totals = dict(vars(aux))
+        return (y, {name: totals.pop(name) for name in ("router_logits", "expert_ids")}), totals
+
+    (y, per_token), totals = over_tokens(layout, run, x, (mask, routes), arrays)
+    y = shard_like(y, x, last_axis=True)
+    return (y, Aux(**per_token, **totals)) if return_aux else y
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _route_on_shards(
+    settings: Settings, layout: Layout, x: jax.Array, mask: Any, arrays: Mapping[str, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    def run(x: jax.Array, _: jax.Array, mask: Any, arrays: Any) -> tuple[Any, Any]:
+        return _on_shard(settings, layout, arrays).route(x, mask), ()
+
+    return over_tokens(layout, run, x, mask, arrays)[0]
 
 
 def _only_tokens(mask: jax.Array | None, array: jax.Array, padding: int) -> jax.Array:
@@ -208,6 +247,12 @@ class Layer(Settings):
     @property
     def experts(self) -> Experts:
         """The routed experts, as `apply_experts` takes them."""
+        layout = layout_of(self) if jax.sharding.get_abstract_mesh().manual_axes else None
+        if layout and layout.deals_experts:
+            raise ValueError(
+                "This layer's tensor axis deals out whole experts, which apply_experts would take "
+                "for slices inside a shard_map. Call the layer itself."
+            )
         return experts_in(self._arrays())
 
     def _arrays(self) -> dict[str, Any]:

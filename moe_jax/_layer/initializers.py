@@ -9,6 +9,7 @@ from flax.typing import Initializer
 from jax.typing import DTypeLike
 
 from moe_jax._base.context import warn_once
+from moe_jax._experts.weights import SHARED
 from moe_jax._parallel.layout import Layout, each_split, own_part
 from moe_jax._quant.array import Matrix, quantize_matrix
 from moe_jax._quant.format import WeightFormat
@@ -32,10 +33,7 @@ def for_down(init: Initializer) -> Initializer:
         box: Any = init(key, shape, dtype)
         if not isinstance(names := _axis_names(box), tuple | list) or len(names) != 3:
             return box
-        names = names[0], names[2], names[1]
-        if isinstance(box, linen.Partitioned):
-            return dataclasses.replace(box, names=names)
-        return dataclasses.replace(box, metadata={**box.metadata, "out_sharding": names})
+        return _renamed(box, (names[0], names[2], names[1]))
 
     return swapped
 
@@ -104,34 +102,53 @@ def per_shard(
     name: str,
     whole_shape: tuple[int, ...],
 ) -> Initializer:
-    """Draws what `per_expert` would. Each device draws its experts in turn, and keeps its part."""
+    """Draws what `per_expert` would. Each device draws its experts in turn, and keeps its part.
+
+    For one of the shared expert's arrays, it draws what `one_expert` would.
+    """
+    is_shared = name.startswith(SHARED)
 
     def sharded(key: jax.Array, _: tuple[int, ...], dtype: DTypeLike) -> Any:
-        def draw(key: jax.Array) -> Matrix:
-            array, box = _draw_one(init, key, whole_shape[1:], dtype)
-            names, own_names = _axis_names(box), layout.metadata(name).get("out_sharding")
-            if names and own_names and tuple(names) != own_names:
-                warn_once(f"moe_jax splits {name} as parallel says, {own_names}, not as {names}.")
-            matrix = array if weight_format is None else quantize_matrix(array, weight_format)
-            return jax.tree.map(lambda leaf: leaf[None], matrix)
+        boxes = []
 
-        one = jax.eval_shape(draw, key)
-        within_expert = layout.specs(
-            name, one, lambda axes: () if axes == layout.expert_axes else axes
-        )
+        def draw(key: jax.Array) -> Matrix:
+            array, box = _draw_one(init, key, whole_shape[1 - is_shared :], dtype)
+            boxes.append(box)
+            matrix = array if weight_format is None else quantize_matrix(array, weight_format)
+            return matrix if is_shared else jax.tree.map(lambda leaf: leaf[None], matrix)
+
+        one, stack_axes = jax.eval_shape(draw, key), () if is_shared else layout.splits(name)[0]
+        within_expert = layout.specs(name, one, lambda axes: () if axes == stack_axes else axes)
 
         def draw_part(key: jax.Array) -> Matrix:
-            return jax.tree.map(
-                lambda leaf: leaf[0], each_split(own_part, draw(key), within_expert)
-            )
+            return each_split(own_part, draw(key), within_expert)
 
         def draw_shard(key: jax.Array) -> Matrix:
-            keys = jax.random.split(key, whole_shape[0])
-            return jax.lax.map(draw_part, each_split(own_part, keys, jax.P(layout.expert_axes)))
+            keys = each_split(own_part, jax.random.split(key, whole_shape[0]), jax.P(stack_axes))
+            return jax.lax.map(lambda key: jax.tree.map(lambda a: a[0], draw_part(key)), keys)
 
-        return layout.shard_map(draw_shard, jax.P(), layout.specs(name, one, layout.open))(key)
+        specs = layout.specs(name, one, layout.open)
+        array = layout.shard_map(draw_part if is_shared else draw_shard, jax.P(), specs)(key)
+        names = _axis_names(box := boxes[0])
+        if isinstance(box, linen.LogicallyPartitioned) or has_logical_names(names, layout):
+            return _rebox(_renamed(box, tuple(names)[is_shared:]), array)
+        own_names = layout.metadata(name).get("out_sharding")
+        if names and own_names and tuple(names) != own_names and not is_shared:
+            warn_once(f"moe_jax splits {name} as parallel says, {own_names}, not as {names}.")
+        return array
 
     return sharded
+
+
+def has_logical_names(names: Any, layout: Layout) -> bool:
+    """Whether they leave it to the user's rules where the array lies."""
+    return not set(jax.tree.leaves(tuple(names or ()))) <= set(layout.mesh.axis_names)
+
+
+def _renamed(box: Any, names: tuple[Any, ...]) -> Any:
+    if isinstance(box, linen.Partitioned):
+        return dataclasses.replace(box, names=names)
+    return dataclasses.replace(box, metadata={**box.metadata, "out_sharding": names})
 
 
 def _rebox(box: Any, array: Matrix | None) -> Any:

@@ -100,7 +100,25 @@ def _partitioned(init: Initializer, name: str, metadata: Mapping[str, Any]) -> I
             f"In Linen, param_metadata[{name!r}] takes 'out_sharding' and optionally 'mesh', "
             f"but got {sorted(metadata)}."
         )
-    return nn.with_partitioning(init, tuple(metadata["out_sharding"]), metadata.get("mesh"))
+    names, mesh = tuple(metadata["out_sharding"]), metadata.get("mesh")
+
+    def boxed(*arguments: Any) -> Any:
+        value: Any = init(*arguments)
+        if isinstance(value, nn.Partitioned):  # It has the user's logical names.
+            return value
+        if logical := _logical_names(names):
+            return nn.LogicallyPartitioned(value, logical, mesh)
+        return nn.Partitioned(value, names, mesh)
+
+    return boxed  # type: ignore[return-value]
+
+
+def _logical_names(mesh_names: tuple[Any, ...]) -> tuple[str | None, ...] | None:
+    """Those that the rules in force map to these, if any do. They would replicate other names."""
+    rules = nn.get_logical_axis_rules()
+    logical = {jax.P(axes): name for name, axes in reversed(rules) if axes}
+    names = tuple(logical.get(jax.P(axes)) for axes in mesh_names)
+    return names if any(names) and nn.logical_to_mesh_axes(names) == jax.P(*mesh_names) else None
 
 
 def _fields(box: Any) -> dict[str, Any]:

@@ -10,13 +10,12 @@ from flax import nnx
 from moe_jax._layer.forward import Layer
 from moe_jax._layer.initializers import unbox
 from moe_jax._layer.parameters import NAMES, initial_selection_bias, parameters
-from moe_jax._layer.settings import documents_settings
+from moe_jax._layer.settings import ONLY_TO_BUILD, documents_settings
 from moe_jax._layer.variables import QuantizedWeight, SelectionBias
 from moe_jax._quant.array import QuantizedArray
 from moe_jax._quant.format import resolve_format
 
 _ARRAYS = jax.Array, np.ndarray, QuantizedArray
-_ONLY_TO_BUILD = "kernel_init", "down_init", "router_init", "bias_init", "param_metadata"
 
 
 @documents_settings
@@ -46,16 +45,18 @@ class MoE(Layer, nnx.Module):
                 setattr(self, name, nnx.data(None))
                 continue
             value: Any = parameter.init(rngs.params(), parameter.shape, self.param_dtype)
+            metadata = parameter.metadata
+            if isinstance(value, nnx.VariableMetadata):
+                stated = {key: entry for key, entry in value.metadata.items() if entry is not None}
+                value, metadata = value.raw_value, {**metadata, **stated}
             if parameter.format is None:
-                setattr(self, name, nnx.Param(value, **parameter.metadata))
+                setattr(self, name, nnx.Param(value, **metadata))
             else:
-                is_boxed = isinstance(value, nnx.VariableMetadata)
-                metadata = value.metadata if is_boxed else parameter.metadata
                 setattr(self, name, QuantizedWeight(unbox(value), metadata))
         bias = initial_selection_bias(self)
         self.selection_bias = nnx.data(SelectionBias(bias) if self.use_selection_bias else None)
         # Layers with the same settings must have equal graphs, and two closures are never equal.
-        for name in _ONLY_TO_BUILD:
+        for name in ONLY_TO_BUILD:
             delattr(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,5 +1,6 @@
 """The layer's parameters. Their names and shapes are a stored format: see docs/layer.md."""
 
+import operator
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from flax.typing import Initializer
 
 from moe_jax._experts.activations import resolve_activation
-from moe_jax._experts.weights import AXES, MATRICES, Experts, shape_of
+from moe_jax._experts.weights import AXES, MATRICES, SHARED, Experts, shape_of
 from moe_jax._layer.initializers import (
     for_down,
     one_expert,
@@ -19,10 +20,10 @@ from moe_jax._layer.initializers import (
     without_metadata,
 )
 from moe_jax._layer.settings import Settings, check_settings, layout_of, sizes_of
+from moe_jax._parallel.layout import Layout
 from moe_jax._quant.array import format_of
 from moe_jax._quant.format import WeightFormat, resolve_format
 
-SHARED = "shared_"
 NAMES = (
     *("w_router", "b_router", "selection_bias", "shared_w_router"),
     *AXES,
@@ -43,7 +44,7 @@ def parameters(settings: Settings) -> dict[str, Parameter | None]:
     kernel_init, down_init = settings.kernel_init, settings.down_init
     router_init, bias_init = settings.router_init, settings.bias_init
     hidden, experts = settings.hidden_size, settings.num_experts
-    layout = layout_of(settings)
+    layout, sizes = layout_of(settings), sizes_of(settings)
     shared_sizes = {"H": hidden, "I": settings.shared_intermediate_size}
     is_gated = resolve_activation(settings.activation).is_gated
     weight_format = resolve_format(settings.weight_format)
@@ -63,22 +64,29 @@ def parameters(settings: Settings) -> dict[str, Parameter | None]:
         wanted = (is_matrix or settings.use_bias) and (is_gated or not name.endswith("gate"))
         matrix_init = (down_init or for_down(kernel_init)) if name == "w_down" else kernel_init
         init = matrix_init if is_matrix else bias_init
-        shape = shape_of(name, sizes_of(settings), layout.manual_shards if layout else None)
         own_format = weight_format if is_matrix else None
+        shape, shared_shape = shape_of(name, sizes, None), tuple(shared_sizes[a] for a in axes[1:])
         if layout is None:
             routed = Parameter(shape, per_expert(init, own_format), format=own_format)
+            shared = Parameter(shared_shape, one_expert(init))
         else:
-            sharded = per_shard(
-                init, own_format, layout, name, shape_of(name, sizes_of(settings), None)
-            )
-            routed = Parameter(shape, sharded, layout.metadata(name), own_format)
+            routed = _split(layout, name, shape, init, own_format)
+            shared = _split(layout, SHARED + name, shared_shape, init, None)
         found[name] = routed if wanted else None
-        found[SHARED + name] = optional(
-            wanted and settings.shared_intermediate_size,
-            tuple(shared_sizes[axis] for axis in axes[1:]),
-            one_expert(init),
-        )
+        found[SHARED + name] = shared if wanted and settings.shared_intermediate_size else None
     return _with_metadata(found, settings.param_metadata or {})
+
+
+def _split(
+    layout: Layout,
+    name: str,
+    whole_shape: tuple[int, ...],
+    init: Initializer,
+    weight_format: WeightFormat | None,
+) -> Parameter:
+    shape = tuple(map(operator.floordiv, whole_shape, layout.manual_shards(name)))
+    init = per_shard(init, weight_format, layout, name, whole_shape)
+    return Parameter(shape, init, layout.metadata(name), weight_format)
 
 
 def _with_metadata(

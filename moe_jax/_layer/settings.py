@@ -18,6 +18,7 @@ from moe_jax._parallel.layout import Layout
 from moe_jax._quant.format import FormatLike, resolve_format
 from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule
 
+ONLY_TO_BUILD = "kernel_init", "down_init", "router_init", "bias_init", "param_metadata"
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
 
@@ -115,13 +116,30 @@ def check_settings(settings: Settings) -> None:
 
 
 def sizes_of(settings: Settings) -> dict[str, int]:
-    return {"E": settings.num_experts, "H": settings.hidden_size, "I": settings.intermediate_size}
+    """S is the shared expert's I."""
+    return {
+        "E": settings.num_experts,
+        "H": settings.hidden_size,
+        "I": settings.intermediate_size,
+        "S": settings.shared_intermediate_size,
+    }
 
 
 def layout_of(settings: Settings) -> Layout | None:
     """Where the arrays lie, on the mesh that is in force now."""
     if settings.parallel is None:
         return None
-    layout = Layout.of(settings.parallel)
-    layout.check(sizes_of(settings), resolve_format(settings.weight_format))
-    return layout
+    return Layout.of(settings.parallel).fit(
+        sizes_of(settings), resolve_format(settings.weight_format)
+    )
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Snapshot(Settings):
+    pass
+
+
+def snapshot(settings: Settings) -> Settings:
+    """A copy that `jit` can take as a static argument."""
+    names = {field.name for field in dataclasses.fields(Settings)} - set(ONLY_TO_BUILD)
+    return _Snapshot(**{name: getattr(settings, name) for name in names})

@@ -16,11 +16,13 @@ from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.meshes import on_whole_arrays, shard_like
 from moe_jax._experts.activations import Activation, ActivationLike, resolve_activation
-from moe_jax._experts.weights import Experts, cast_experts, checked_experts
+from moe_jax._experts.weights import MATRICES, Experts, cast_experts, checked_experts, whole_sizes
 from moe_jax._parallel.config import Parallel
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.shard import apply_in_parallel
+from moe_jax._quant.array import format_of
 from moe_jax._tuning.lookup import plan_for
+from pallas_kernels.contract import vary_like
 
 
 def apply_experts(
@@ -52,7 +54,8 @@ def apply_experts(
       parallel: How to spread the work over a mesh. Inside a `jax.shard_map`, the arrays are this
         device's shards, and the tokens are the same along the tensor axis.
     """
-    return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, parallel)[0]
+    layout = None if parallel is None else Layout.of(parallel)
+    return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, layout)[0]
 
 
 @with_standard_promotion
@@ -64,11 +67,10 @@ def apply_and_count(
     activation: ActivationLike,
     weight_input: bool,
     backend: str,
-    parallel: Parallel | None,
+    layout: Layout | None,
     dtype: DTypeLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`apply_experts` with the experts cast to `dtype`, and the number of pairs dropped."""
-    layout = None if parallel is None else Layout.of(parallel)
     experts = checked_experts(experts, activation, layout.manual_shards if layout else None)
     x = checks.floats("x", x)
     checks.last_axis("x", x, experts.hidden_size * _hidden_shards(layout), "H")
@@ -80,26 +82,32 @@ def apply_and_count(
     checks.choice("backend", backend, BACKEND_NAMES)
     target = Target.of(backend, x, experts, mesh=layout and layout.mesh)
     pipeline = Pipeline(resolve_activation(activation), bool(weight_input), target)
-    none_dropped = jnp.zeros((), jnp.int32)
-    if layout is None or ids.size == 0:
-        experts = cast_experts(experts, dtype)
+    routed, none_dropped = Routed(x, ids, weights), jnp.zeros((), jnp.int32)
     if ids.size == 0:
-        target.run(choose_backend, backend, experts_problem(x.dtype, experts))
+        target.run(choose_backend, backend, experts_problem(x.dtype, experts, dtype))
         return jnp.zeros_like(x), none_dropped
 
-    if layout is not None:
-        y, dropped = apply_in_parallel(layout, pipeline, Routed(x, ids, weights), experts, dtype)
+    if layout := layout or Layout.implied(x, experts):
+        y, dropped = apply_in_parallel(_fitted(layout, experts), pipeline, routed, experts, dtype)
         return shard_like(y, x, last_axis=True), dropped
 
     def run(routed: Routed, experts: Experts) -> jax.Array:
-        return pipeline(jax.tree.map(_as_rows, routed), experts).reshape(x.shape)
+        return pipeline(jax.tree.map(_as_rows, routed), experts, dtype=dtype).reshape(x.shape)
 
-    y = on_whole_arrays(run, Routed(x, ids, weights), experts)
-    return shard_like(y, x, last_axis=True), none_dropped
+    return shard_like(on_whole_arrays(run, routed, experts), x, last_axis=True), none_dropped
 
 
 def _hidden_shards(layout: Layout | None) -> int:
     return 1 if layout is None else layout.manual_shards("w_up")[1]
+
+
+def _fitted(layout: Layout, experts: Experts) -> Layout:
+    """Shards that have been cut already stay as they are."""
+    sizes = whole_sizes(experts.w_up, layout.manual_shards)
+    fits = [layout.fit(sizes, format_of(getattr(experts, name))) for name in MATRICES]
+    if layout.open(layout.tensor_axes) != layout.tensor_axes:
+        return layout
+    return max(fits, key=lambda fit: fit.deals_experts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,18 +118,32 @@ class Pipeline:
     weight_input: bool
     target: Target
 
-    def __call__(self, routed: Routed, experts: Experts, live_share: float = 1.0) -> jax.Array:
+    def __call__(
+        self,
+        routed: Routed,
+        experts: Experts,
+        live_share: float = 1.0,
+        most_pairs: int | None = None,
+        narrow: jnp.dtype | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> jax.Array:
+        """The experts are cast to `dtype`. `Recipe` says what the others mean."""
+        tokens_dtype, size = narrow or routed.x.dtype, routed.ids.size
+
         def run(backend: Backend, routed: Routed, experts: Experts) -> jax.Array:
-            checks.rows("rows × top_k", routed.ids.size)
+            checks.rows("rows × top_k", pairs := routed.ids.size)
+            # Cast in here: if lowering splits the call, gradients are then added up before it.
+            experts = cast_experts(vary_like(experts, routed), dtype)
             plans = []
             if backend.has_tactics:
-                rows, top_k = math.ceil(routed.ids.size * live_share), routed.ids.shape[1]
-                jobs = (backend.job(experts, top_k, routed.x.dtype, t) for t in (False, True))
+                rows, top_k = math.ceil(pairs * live_share), routed.ids.shape[1]
+                jobs = (backend.job(experts, top_k, tokens_dtype, t) for t in (False, True))
                 plans = [plan_for(job, rows) for job in jobs]
-            recipe = Recipe(self.activation, self.weight_input, live_share, *plans)
+            most = most_pairs and min(pairs, most_pairs * pairs // size)  # `vmap` may add rows.
+            recipe = Recipe(self.activation, self.weight_input, live_share, most, narrow, *plans)
             return backend.apply_experts(routed, experts, recipe)
 
-        problem = experts_problem(routed.x.dtype, experts)
+        problem = experts_problem(tokens_dtype, experts, dtype)
         choose = functools.partial(choose_backend, self.target.backend, problem)
         return Staged(self.target, choose, run)(routed, experts)
 

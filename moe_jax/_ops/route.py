@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from moe_jax._backends.base import Backend
@@ -14,8 +15,11 @@ from moe_jax._backends.problem import Problem
 from moe_jax._backends.staging import Staged, Target
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
+from moe_jax._base.gradients import with_gradient_of
 from moe_jax._base.meshes import on_whole_arrays, shard_like
-from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule
+from moe_jax._parallel.layout import Layout
+from moe_jax._parallel.tokens import over_tokens
+from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule, weights_of
 
 
 @with_standard_promotion
@@ -56,19 +60,41 @@ def route(
         bias = checks.float32s("bias", bias)
         checks.shape("bias", bias, (experts,), "[E]")
     target = Target.of(backend, logits)
-    choose = functools.partial(choose_routing_backend, backend, Problem(experts))
-    target.run(choose)
-    shape = (*batch, top_k)
+    target.run(choose_routing_backend, backend, Problem(experts))
     if logits.size == 0:
-        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
-
-    def on_rows(backend: Backend, rows: jax.Array, bias: jax.Array | None) -> Any:
-        checks.rows("tokens × top_k", len(rows) * int(top_k))
-        return backend.route(rows, bias, int(top_k), rule)
-
-    def run(logits: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        ids, weights = Staged(target, choose, on_rows)(logits.reshape(-1, experts), bias)
-        return ids.reshape(shape), weights.reshape(shape)
-
-    ids, weights = on_whole_arrays(run, logits, bias)
+        return jnp.zeros((*batch, top_k), jnp.int32), jnp.zeros((*batch, top_k), jnp.float32)
+    if layout := Layout.implied(logits):
+        ids, weights = _route_own_tokens(layout, target, int(top_k), rule, logits, bias)
+    else:
+        run = functools.partial(_route, target, int(top_k), rule)
+        ids, weights = on_whole_arrays(run, logits, bias)
     return shard_like(ids, logits), shard_like(weights, logits)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _route_own_tokens(
+    layout: Layout, target: Target, top_k: int, rule: RoutingRule, logits: jax.Array, bias: Any
+) -> tuple[jax.Array, jax.Array]:
+    def run(logits: jax.Array, _: jax.Array, __: None, arrays: Any) -> tuple[Any, None]:
+        return _route(target, top_k, rule, logits, arrays["bias"]), None
+
+    return over_tokens(layout, run, logits, None, {"bias": bias})[0]
+
+
+def _route(
+    target: Target, top_k: int, rule: RoutingRule, logits: jax.Array, bias: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    def on_rows(backend: Backend, rows: jax.Array, bias: jax.Array | None) -> Any:
+        checks.rows("tokens × top_k", len(rows) * top_k)
+        return backend.route(rows, bias, top_k, rule)
+
+    *batch, experts = logits.shape
+    choose = functools.partial(choose_routing_backend, target.backend, Problem(experts))
+    staged, rows = Staged(target, choose, on_rows), logits.reshape(-1, experts)
+    if target.backend == "reference":  # It checks the gradient below.
+        ids, weights = staged(rows, bias)
+    else:
+        # Once the ids are chosen, the weights are a plain function of the logits.
+        ids, weights = staged(*lax.stop_gradient((rows, bias)))
+        weights = with_gradient_of(weights, weights_of(rows, ids, rule))
+    return ids.reshape(*batch, top_k), weights.reshape(*batch, top_k)

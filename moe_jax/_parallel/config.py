@@ -1,21 +1,24 @@
 """What a user says about parallelism."""
 
 import dataclasses
+import math
 
+import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from moe_jax._base import checks
-from moe_jax._parallel.dispatch import STRATEGIES
+from moe_jax._parallel.dispatch import STRATEGIES, choose_strategy
+from moe_jax._parallel.dispatch.exchange import Traffic
 
 type AxisNames = str | tuple[str, ...] | None
 ROLES = "expert_axis", "tensor_axis", "data_axis", "fsdp_axis"
+TOKEN_ROLES = "data_axis", "fsdp_axis", "expert_axis"
 
 
 @dataclasses.dataclass(frozen=True)
 class Parallel:
     """Which axes of a mesh split the layer, and how. Each role takes a name, a tuple, or None.
 
-    >>> import jax
     >>> from flax import nnx
     >>> from moe_jax import MoE
     >>> mesh = jax.make_mesh((1,), ("expert",))
@@ -23,6 +26,8 @@ class Parallel:
     >>> layer = MoE(16, 32, num_experts=4, top_k=2, parallel=parallel, rngs=nnx.Rngs(0))
     >>> layer.w_up[...].sharding.spec
     P('expert', None, None)
+    >>> parallel.explain(tokens=4096, num_experts=4, top_k=2)
+    'No token travels, since one rank holds all the experts.'
 
     Attributes:
       mesh: By default, the one that `jax.set_mesh` or an enclosing `jax.shard_map` has set.
@@ -61,6 +66,22 @@ class Parallel:
                 f"{repeated[0]!r} is named twice. Only data_axis and fsdp_axis may share an axis."
             )
 
+    def explain(self, tokens: int, num_experts: int, top_k: int) -> str:
+        """Says which strategy a call with this many tokens in all takes, and why.
+
+        The logger "moe_jax" says the same at the level INFO, whenever a call is traced.
+        """
+        for name, value in {"tokens": tokens, "num_experts": num_experts, "top_k": top_k}.items():
+            checks.count(name, value)
+        mesh = self.mesh or jax.sharding.get_abstract_mesh()
+        splitting = {name for role in TOKEN_ROLES for name in axes_for(self, role)}
+        for name in splitting:
+            checks.choice("Each axis of Parallel", name, mesh.axis_names)
+        ranks = math.prod(mesh.shape[name] for name in axes_for(self, "expert_axis"))
+        own = -(-tokens // math.prod(mesh.shape[name] for name in splitting))
+        capacity = capacity_of(self, own * top_k, num_experts)
+        return explanation(self, Traffic(ranks, -(-num_experts // ranks), own, top_k, capacity))
+
 
 def axes_for(parallel: Parallel, role: str) -> tuple[str, ...]:
     """The names that a role such as "expert_axis" has, as a tuple."""
@@ -69,3 +90,21 @@ def axes_for(parallel: Parallel, role: str) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"{role} must be a name, a tuple of names or None, but got {value!r}.")
     return names
+
+
+def capacity_of(parallel: Parallel, pairs: int, experts: int) -> int | None:
+    """The most that an expert takes of one device's pairs."""
+    factor = parallel.capacity_factor
+    return None if factor is None else min(pairs, math.ceil(factor * pairs / experts))
+
+
+def has_exchange(parallel: Parallel, ranks: int) -> bool:
+    """A strategy that is named runs even on one rank, so that it can be tried there."""
+    return bool(axes_for(parallel, "expert_axis")) and (ranks > 1 or parallel.dispatch != "auto")
+
+
+def explanation(parallel: Parallel, traffic: Traffic) -> str:
+    if not has_exchange(parallel, traffic.ranks):
+        return "No token travels, since one rank holds all the experts."
+    name, reason = choose_strategy(parallel.dispatch, traffic)
+    return f"Tokens travel among {traffic.ranks} ranks by {name!r}, because {reason}."

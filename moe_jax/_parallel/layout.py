@@ -10,10 +10,13 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 
 from moe_jax._base import checks
-from moe_jax._experts.weights import AXES, MATRICES
-from moe_jax._parallel.config import ROLES, Parallel, axes_for
+from moe_jax._base.context import warn_once
+from moe_jax._base.meshes import mapped_axes, mesh_of, over_open_axes
+from moe_jax._experts.weights import AXES, MATRICES, SHARED
+from moe_jax._parallel.config import ROLES, TOKEN_ROLES, Parallel, axes_for
 from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
 from moe_jax._quant.format import WeightFormat, scheme_of
+from pallas_kernels.contract import WIDTH_STEP
 
 type Axes = tuple[str, ...]
 
@@ -27,6 +30,9 @@ class Layout:
 
     parallel: Parallel
     mesh: Mesh | AbstractMesh
+    # Whether the tensor axis deals out whole experts, since it would cut a format's blocks.
+    deals_experts: bool = False
+    splits_shared: bool = False  # Whether it divides the shared expert's I, and so splits that.
 
     @classmethod
     def of(cls, parallel: Parallel) -> Self:
@@ -40,11 +46,6 @@ class Layout:
                 f"Parallel's mesh has shape {dict(parallel.mesh.shape)}, but the one in force has "
                 f"{dict(ambient.shape)}. Use the same one."
             )
-        if mesh.manual_axes and not mesh.are_all_axes_manual:
-            raise ValueError(
-                f"This shard_map leaves some of {mesh.axis_names} automatic, and gradients cannot "
-                "pass through a second one inside it. Make every axis manual."
-            )
         for role in ROLES:
             names = axes_for(parallel, role)
             for name in names:
@@ -52,7 +53,26 @@ class Layout:
             in_order = tuple(sorted(names, key=mesh.axis_names.index))
             if names != in_order:  # Some collectives take axes in no other order.
                 raise ValueError(f"{role} must be in the mesh's order, {in_order}, not {names}.")
+            if len({name in mesh.manual_axes for name in names}) > 1:
+                raise ValueError(f"A shard_map must make all of {role}, {names}, manual, or none.")
         return cls(parallel, mesh)
+
+    @classmethod
+    def implied(cls, x: jax.Array, *others: Any) -> Self | None:
+        """With no `Parallel`, tokens are split over every axis of a mesh that may split them."""
+        mesh, spec = mesh_of((x, others)), jax.typeof(x).sharding.spec
+        splitting = {*mesh.auto_axes, *jax.tree.leaves(tuple(spec)[: x.ndim - 1])}
+        axes = tuple(name for name in mesh.axis_names if name in splitting - mapped_axes())
+        layout = cls(Parallel(data_axis=axes), mesh)
+        if layout.size(axes) == 1:
+            return None
+        explicit = [tuple(jax.typeof(array).sharding.spec) for array in jax.tree.leaves(others)]
+        if jax.tree.leaves(explicit) or sum(size > 1 for size in mesh.shape.values()) > 1:
+            warn_once(
+                f"moe_jax splits the tokens over {axes}, and gives every device all the weights. "
+                "To split those too, pass parallel=moe_jax.Parallel(...)."
+            )
+        return layout
 
     def axes(self, *roles: str) -> Axes:
         """In the mesh's order, in which tokens likely lie already."""
@@ -69,29 +89,39 @@ class Layout:
 
     @property
     def token_axes(self) -> Axes:
-        return self.axes("data_axis", "fsdp_axis", "expert_axis")
+        return self.axes(*TOKEN_ROLES)
 
     def size(self, axes: Axes) -> int:
         return math.prod(self.mesh.shape[name] for name in axes)
 
     def open(self, axes: Axes) -> Axes:
-        """`axes`, unless arrays are split along them already."""
-        return () if self.is_on_shard else axes
+        """Those of `axes` that arrays are not split along already."""
+        return tuple(name for name in axes if name not in self.mesh.manual_axes)
 
     @property
     def is_on_shard(self) -> bool:
-        return bool(self.mesh.manual_axes)
+        return self.mesh.are_all_axes_manual
+
+    def on_shard(self) -> Self:
+        """This layout, inside its own `shard_map`."""
+        return dataclasses.replace(self, mesh=jax.sharding.get_abstract_mesh())
 
     def splits(self, name: str) -> tuple[Axes, ...]:
-        """The mesh axes along each axis of the experts' array. Biases are too small for FSDP."""
-        return tuple(
-            () if axis == "H" and name not in MATRICES else self.axes(_ROLE_OF[axis])
-            for axis in AXES[name]
-        )
+        """The mesh axes along each axis of an expert's array. Biases are too small for FSDP."""
+        along = {axis: self.axes(role) for axis, role in _ROLE_OF.items()}
+        own_name = name.removeprefix(SHARED)
+        axes = AXES[own_name]
+        if own_name not in MATRICES:
+            along["H"] = ()
+        if name != own_name:
+            axes, along["I"] = axes[1:], along["I"] if self.splits_shared else ()
+        elif self.deals_experts:
+            along |= {"E": along["E"] + along["I"], "I": ()}
+        return tuple(along[axis] for axis in axes)
 
     def metadata(self, name: str) -> dict[str, Any]:
         """Flax's way to say how that array is split. It has none for one that is split already."""
-        if self.is_on_shard:
+        if self.mesh.manual_axes:
             return {}
         names = tuple(jax.P(*(axes or None for axes in self.splits(name))))
         return {"out_sharding": names} | ({"mesh": self.mesh} if self.parallel.mesh else {})
@@ -102,7 +132,7 @@ class Layout:
 
     def specs(self, name: str, array: Any, keep: Callable[[Axes], Axes] = tuple) -> Any:
         """A `PartitionSpec` for each leaf of a parameter, with the axes that `keep` keeps."""
-        if name not in AXES:
+        if name.removeprefix(SHARED) not in AXES:
             return jax.P()
         names = tuple(keep(axes) or None for axes in self.splits(name))
         if not isinstance(array, QuantizedArray):
@@ -118,28 +148,36 @@ class Layout:
         }
         return dataclasses.replace(array, **specs)
 
-    def check(self, sizes: Mapping[str, int], weight_format: WeightFormat | None) -> None:
-        """Raises unless the mesh divides the whole layer's E, H and I."""
-        for axis, size in sizes.items():
-            unit, role = 1, _ROLE_OF[axis]
-            if weight_format is not None and axis != "E":
-                scheme = scheme_of(weight_format)
-                unit = max(scheme.packing.depth, scheme.block[0] or 1)
-            devices = self.size(self.axes(role))
-            if devices > 1 and size % (devices * unit):
+    def fit(self, sizes: Mapping[str, int], weight_format: WeightFormat | None) -> Self:
+        """For a whole layer of this E, H and I, and maybe S for the shared expert's I.
+
+        Raises unless the mesh divides the first three.
+        """
+        devices = {axis: self.size(self.axes(role)) for axis, role in _ROLE_OF.items()}
+        units, deals_experts = dict.fromkeys(devices, 1), False
+        if weight_format is not None:
+            scheme = scheme_of(weight_format)
+            units["H"] = units["I"] = max(scheme.packing.depth, scheme.block[0] or 1)
+            cuts_a_block = sizes["I"] % (devices["I"] * max(units["I"], WIDTH_STEP)) > 0
+            can_deal = devices["I"] > 1 and sizes["E"] % (devices["E"] * devices["I"]) == 0
+            deals_experts = cuts_a_block and can_deal
+        for axis in "EH" if deals_experts else "EHI":
+            size, unit = sizes[axis], units[axis]
+            if devices[axis] > 1 and size % (devices[axis] * unit):
                 fitting = [1, *(n for n in range(2, size + 1) if size % (n * unit) == 0)]
                 blocks = f" into whole blocks of {unit}" if unit > 1 else ""
                 raise ValueError(
-                    f"{role} has {devices} devices, which cannot split {_MEANING_OF[axis]}, "
-                    f"{size},{blocks or ' evenly'}. These numbers of devices would work: "
-                    f"{', '.join(map(str, fitting))}."
+                    f"{_ROLE_OF[axis]} has {devices[axis]} devices, which cannot split "
+                    f"{_MEANING_OF[axis]}, {size},{blocks or ' evenly'}. These numbers of devices "
+                    f"would work: {', '.join(map(str, fitting))}."
                 )
+        splits_shared = sizes.get("S", 0) % devices["I"] == 0
+        return dataclasses.replace(self, deals_experts=deals_experts, splits_shared=splits_shared)
 
     def shard_map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
         if self.is_on_shard:
             return function
-        mesh = None if jax.sharding.get_abstract_mesh().axis_names else self.mesh
-        return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs))
+        return jax.jit(over_open_axes(function, self.mesh, in_specs, out_specs))
 
     def replicate(self, array: jax.Array) -> jax.Array:
         return self.shard_map(lambda array: array, jax.P(), jax.P())(array)
@@ -147,8 +185,8 @@ class Layout:
     def by_expert(self, function: Callable[[Any], Any], stack: Any) -> Any:
         """Applies `function` to each device's own experts of [..., E, K, N], gathered whole."""
         layers = (None,) * (stack.ndim - 3)
-        spec = jax.P(*layers, self.expert_axes or None)
-        if explicit := tuple(n for n in self.expert_axes if n in self.mesh.explicit_axes):
+        spec = jax.P(*layers, (axes := self.splits("w_up")[0]) or None)
+        if explicit := tuple(n for n in axes if n in self.mesh.explicit_axes):
             stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P(*layers, explicit)))
         elif self.mesh.explicit_axes:
             stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P()))

@@ -1,9 +1,10 @@
 """`apply_experts` over a mesh: the one-device pipeline, with collectives around it."""
 
 import dataclasses
-import math
+import functools
+import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,95 +12,140 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from moe_jax._backends.base import Routed
-from moe_jax._experts.weights import AXES, MATRICES, Experts, cast_experts, whole_sizes
+from moe_jax._base.gradients import with_gradient_of
+from moe_jax._experts.weights import MATRICES, Experts, cast_experts
+from moe_jax._parallel.config import capacity_of, explanation, has_exchange
 from moe_jax._parallel.dispatch import STRATEGIES, choose_strategy
 from moe_jax._parallel.dispatch.exchange import Exchange
 from moe_jax._parallel.layout import Layout, each_split
 from moe_jax._parallel.tokens import over_tokens
-from moe_jax._quant.array import Matrix, QuantizedArray, format_of, is_quantized
+from moe_jax._quant.array import Matrix, QuantizedArray, is_quantized
 from moe_jax._quant.format import scheme_of
 from moe_jax._quant.rounding import RowRounding
-from pallas_kernels.contract import vary_like
-
-# The one-device pipeline. The last argument is the share of the pairs that is likely to be live.
-type Pipeline = Callable[[Routed, Experts, float], jax.Array]
+from pallas_kernels.contract import vary_like, varying_axes
 
 
+class OneDevice(Protocol):
+    def __call__(
+        self,
+        routed: Routed,
+        experts: Experts,
+        live_share: float = 1.0,
+        most_pairs: int | None = None,
+        narrow: jnp.dtype | None = None,
+    ) -> jax.Array:
+        """The pipeline. `Recipe` says what the last three mean."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 4))
 def apply_in_parallel(
-    layout: Layout, pipeline: Pipeline, routed: Routed, experts: Experts, dtype: DTypeLike | None
+    layout: Layout, pipeline: OneDevice, routed: Routed, experts: Experts, dtype: DTypeLike | None
 ) -> tuple[jax.Array, jax.Array]:
     """The result with the experts cast to `dtype`, and how many pairs all devices dropped."""
-    arrays = {name: w for name in AXES if (w := getattr(experts, name)) is not None}
-    for name in arrays.keys() & MATRICES:
-        layout.check(whole_sizes(experts.w_up, layout.manual_shards), format_of(arrays[name]))
 
     def run(
         x: jax.Array, is_token: jax.Array, routes: Any, arrays: Any
     ) -> tuple[jax.Array, jax.Array]:
         ids, weights = routes
         own = Routed(x, jnp.where(is_token[:, None], ids, -1), weights)
-        whole = _gather_and_cast(layout, dataclasses.replace(experts, **arrays), x, dtype)
+        whole = gather_and_cast(layout, dataclasses.replace(experts, **arrays), x, dtype)
         return _apply_on_shard(layout, pipeline, own, whole)
 
+    arrays = {name: w for name, w in vars(experts).items() if w is not None}
     return over_tokens(layout, run, routed.x, routed[1:], arrays)
 
 
-def _gather_and_cast(
-    layout: Layout, experts: Experts, x: jax.Array, dtype: DTypeLike | None
+def gather_and_cast(
+    layout: Layout, experts: Experts, x: jax.Array, dtype: DTypeLike | None, prefix: str = ""
 ) -> Experts:
     """Weights travel after the cast, and their gradients are added up before it."""
-    if dtype is None or is_quantized(experts.w_up):
-        return cast_experts(vary_like(_gather_fsdp(layout, experts), x), dtype)
 
-    @jax.custom_jvp
-    def prepare(experts: Experts) -> Experts:
-        return _gather_fsdp(layout, cast_experts(experts, dtype))
-
-    @prepare.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Experts, Experts]:
-        return prepare(*primals), cast_experts(_gather_fsdp(layout, *tangents), dtype)
-
-    return prepare(vary_like(experts, x))
-
-
-def _gather_fsdp(layout: Layout, experts: Experts) -> Experts:
     def only_fsdp(axes: tuple[str, ...]) -> tuple[str, ...]:
         return axes if axes == layout.axes("fsdp_axis") else ()
 
-    def gather(array: jax.Array, dimension: int, axes: str) -> jax.Array:
+    def gather_axis(array: jax.Array, dimension: int, axes: str) -> jax.Array:
         return lax.all_gather(array, axes, axis=dimension, tiled=True)
 
-    matrices = {name: w for name in MATRICES if (w := getattr(experts, name)) is not None}
-    specs = {name: layout.specs(name, w, only_fsdp) for name, w in matrices.items()}
-    return dataclasses.replace(experts, **each_split(gather, matrices, specs))
+    def gather(experts: Experts) -> Experts:
+        matrices = {name: w for name in MATRICES if (w := getattr(experts, name)) is not None}
+        specs = {name: layout.specs(prefix + name, w, only_fsdp) for name, w in matrices.items()}
+        return dataclasses.replace(experts, **each_split(gather_axis, matrices, specs))
+
+    if dtype is None or is_quantized(experts.w_up):
+        return cast_experts(vary_like(gather(experts), x), dtype)
+    experts = vary_like(experts, x)
+    travelled, stand_in = gather(cast_experts(experts, dtype)), cast_experts(gather(experts), dtype)
+    return jax.tree.map(with_gradient_of, lax.stop_gradient(travelled), stand_in)
+
+
+def summed_over(
+    axes: tuple[str, ...], part: Callable[..., jax.Array], x: jax.Array, experts: Experts
+) -> jax.Array:
+    """The float32 sum of `part(x, experts, narrow)` over devices that each hold a slice of I.
+
+    Parts may cancel, so neither they nor those of x's gradient are rounded before their sum.
+    """
+    index = lax.axis_index(axes)
+    if experts.b_down is not None:  # The sum must count it once.
+        experts = dataclasses.replace(experts, b_down=jnp.where(index == 0, experts.b_down, 0))
+    wide = vary_like(x.astype(jnp.float32), index)
+    if not varying_axes(index):
+        wide = _with_mean_gradient(axes, wide)
+    return lax.psum(part(wide, experts, None if x.dtype == jnp.float32 else x.dtype), axes)
+
+
+# Without `check_vma`, JAX adds up x's gradients only as they leave the `shard_map`, in x's dtype.
+_with_mean_gradient = jax.custom_vjp(lambda _, x: x, nondiff_argnums=(0,))
+_with_mean_gradient.defvjp(lambda _, x: (x, None), lambda axes, _, dx: (lax.pmean(dx, axes),))
+
+
+def _over_tensor_axis(
+    layout: Layout,
+    pipeline: OneDevice,
+    routed: Routed,
+    experts: Experts,
+    live_share: float,
+    most_pairs: int | None,
+) -> jax.Array:
+    """The parts are added up beside the experts, so that rows travel back in their own dtype."""
+    axes, ids = layout.tensor_axes, routed.ids
+    if layout.size(axes) == 1:
+        return lax.psum(pipeline(routed, experts, live_share, most_pairs), axes)
+    if layout.deals_experts:
+        first = lax.axis_index(axes) * experts.num_experts
+        own = routed._replace(ids=jnp.where(ids >= 0, ids - first, -1))
+        y = pipeline(own, experts, live_share / layout.size(axes), most_pairs)
+        return lax.psum(y.astype(jnp.float32), axes).astype(y.dtype)
+
+    def part(x: jax.Array, experts: Experts, narrow: jnp.dtype | None) -> jax.Array:
+        return pipeline(routed._replace(x=x), experts, live_share, most_pairs, narrow)
+
+    return summed_over(axes, part, routed.x, experts).astype(routed.x.dtype)
 
 
 def _apply_on_shard(
-    layout: Layout, pipeline: Pipeline, routed: Routed, experts: Experts
+    layout: Layout, pipeline: OneDevice, routed: Routed, experts: Experts
 ) -> tuple[jax.Array, jax.Array]:
-    parallel, ranks = layout.parallel, layout.size(layout.expert_axes)
-    count, dropped, most_rows = experts.num_experts * ranks, jnp.zeros((), jnp.int32), None
-    if parallel.capacity_factor is not None:
-        capacity = math.ceil(parallel.capacity_factor * routed.ids.size / count)
-        is_late = _places_in_line(routed.ids, count) >= min(capacity, routed.ids.size)
+    parallel, ranks, tensor = layout.parallel, layout.size(layout.expert_axes), layout.tensor_axes
+    per_rank = experts.num_experts * (layout.size(tensor) if layout.deals_experts else 1)
+    dropped = jnp.zeros((), jnp.int32)
+    if (capacity := capacity_of(parallel, routed.ids.size, ranks * per_rank)) is not None:
+        is_late = _places_in_line(routed.ids, ranks * per_rank) >= capacity
         routed = routed._replace(ids=jnp.where(is_late, -1, routed.ids))
         dropped = lax.psum(is_late.sum(dtype=jnp.int32), layout.token_axes)
-        most_rows = capacity * experts.num_experts
-    if experts.b_down is not None and layout.tensor_axes:  # The sum below must count it once.
-        b_down = jnp.where(lax.axis_index(layout.tensor_axes) == 0, experts.b_down, 0)
-        experts = dataclasses.replace(experts, b_down=b_down)
 
-    routed, experts = vary_like((routed, experts), (routed, experts))
-    if not layout.expert_axes or (ranks == 1 and parallel.dispatch == "auto"):
-        y = pipeline(routed, experts, 1.0)
-    else:
-        exchange = Exchange(
-            layout.expert_axes, experts.num_experts, pipeline, _rounding_of(experts), most_rows
-        )
-        tokens, top_k = routed.ids.shape
-        name = choose_strategy(parallel.dispatch, ranks, tokens, top_k, most_rows is not None)
-        y = STRATEGIES[name].run(exchange, routed, experts)
-    return lax.psum(y.astype(jnp.float32), layout.tensor_axes).astype(routed.x.dtype), dropped
+    work = functools.partial(_over_tensor_axis, layout, pipeline)
+    if not has_exchange(parallel, ranks):
+        return work(routed, experts, 1.0, None).astype(routed.x.dtype), dropped
+    routed = vary_like(routed, (routed, lax.axis_index(layout.expert_axes)))
+    exchange = Exchange(layout.expert_axes, per_rank, work, _rounding_of(experts), capacity)
+    traffic = exchange.traffic(routed)
+    logging.getLogger("moe_jax").info(explanation(parallel, traffic))
+    strategy = STRATEGIES[choose_strategy(parallel.dispatch, traffic)[0]]
+    y = strategy.run(exchange, routed, vary_like(experts, routed))
+    if varying_axes(y) & set(tensor):  # The tokens were equal along it, but not typed so.
+        y = lax.psum(jnp.where(lax.axis_index(tensor) == 0, y, 0), tensor)
+    return y.astype(routed.x.dtype), dropped
 
 
 def _places_in_line(ids: jax.Array, experts: int) -> jax.Array:

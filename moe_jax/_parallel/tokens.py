@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from moe_jax._base.meshes import mesh_of
 from moe_jax._parallel.layout import Layout
 
 
@@ -23,6 +24,7 @@ def over_tokens(
     `extras` is a pytree with x's leading axes, and `arrays` has parameters by name. `is_token` is
     false for the padding that evens out the devices' shares. `function` returns two pytrees: of
     arrays [T, n], which get x's leading axes back, and of arrays that are the same on all devices.
+    Call this under `jit`.
     """
     batch, axes = x.shape[:-1], layout.open(layout.token_axes)
     count = math.prod(batch)
@@ -44,7 +46,9 @@ def over_tokens(
     if not mesh.explicit_axes:
         return run(x, extras, arrays)
     # Explicit axes would refuse the reshapes, and any operand that lies otherwise than its spec.
-    spec = jax.typeof(x).sharding.spec
-    shardings = NamedSharding(mesh, jax.P(*spec[: len(batch)])), NamedSharding(mesh, jax.P())
+    spec, whole = jax.typeof(x).sharding.spec, NamedSharding(mesh, jax.P())
+    if mesh_of(x).empty:  # Only an operand can tell `jit` which devices to use.
+        x = jax.reshard(x, whole)
+    shardings = NamedSharding(mesh, jax.P(*spec[: len(batch)])), whole
     automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)
-    return jax.jit(automatic)(x, extras, arrays)
+    return automatic(x, extras, arrays)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from moe_jax._base import checks
-from moe_jax._base.indexing import from_each_row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,5 +110,7 @@ def log_scores(logits: jax.Array, rule: RoutingRule) -> jax.Array:
 
 
 def weights_of(logits: jax.Array, ids: jax.Array, rule: RoutingRule) -> jax.Array:
-    chosen = from_each_row(log_scores(logits, rule), ids)
+    # XLA would gather all devices' logits to look these up by index.
+    is_chosen = ids[..., None] == jnp.arange(logits.shape[1])
+    chosen = jnp.where(is_chosen, log_scores(logits, rule)[:, None], 0).sum(2)
     return rule.scale * (jax.nn.softmax(chosen) if rule.normalize else jnp.exp(chosen))

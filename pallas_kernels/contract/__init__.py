@@ -1,12 +1,13 @@
 """What every tiled back end shares: the tile table, operands and tactics. It loads no compiler."""
 
-from pallas_kernels.contract.arrays import round_up, shaped, vary_like
+from pallas_kernels.contract.arrays import round_up, shaped, vary_like, varying_axes
 from pallas_kernels.contract.kernels import MAX_EXPERTS, Kernels
 from pallas_kernels.contract.operands import (
     DENSE,
     E4M3,
     FP8_BLOCK,
     MX_BLOCK,
+    WIDTH_STEP,
     WORDS,
     ActivationGradient,
     Coding,
@@ -38,6 +39,7 @@ __all__ = [
     "FP8_BLOCK",
     "MAX_EXPERTS",
     "MX_BLOCK",
+    "WIDTH_STEP",
     "WORDS",
     "ActivationGradient",
     "Choices",
@@ -66,4 +68,5 @@ __all__ = [
     "table_from_sizes",
     "tiles_of_experts",
     "vary_like",
+    "varying_axes",
 ]

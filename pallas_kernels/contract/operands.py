@@ -17,6 +17,7 @@ type Elementwise = Callable[..., jax.Array]
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 FP8_BLOCK = 128  # Inputs that one fp8 wgmma group spans, and the side of a block with one scale.
 MX_BLOCK = 32
+WIDTH_STEP = 64  # The Hopper kernels work on whole multiples of this, along K and N.
 WORDS = 8  # uint32 words in one column of a block of packed codes.
 
 

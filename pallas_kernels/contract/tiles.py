@@ -58,7 +58,7 @@ class Sorted(NamedTuple):
 
 
 def max_tiles(rows: int, experts: int, tile_rows: int) -> int:
-    """The most tiles that any split of `rows` among `experts` needs."""
+    """The most tiles that any split of up to `rows` among `experts` needs."""
     return min(rows, (rows + experts * (tile_rows - 1)) // tile_rows)
 
 

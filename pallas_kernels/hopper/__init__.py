@@ -2,7 +2,7 @@
 
 import functools
 
-from pallas_kernels.contract import Gpu, Kernels
+from pallas_kernels.contract import WIDTH_STEP, Gpu, Kernels
 from pallas_kernels.hopper.combine import combine
 from pallas_kernels.hopper.matmul.activation_gradient import activation_gradient
 from pallas_kernels.hopper.matmul.choices import HopperChoices
@@ -21,6 +21,7 @@ def kernels_for(gpu: Gpu) -> Kernels:
         decoders=DECODERS,
         fused_roundings=("block", "mx"),
         takes_one_token=True,
+        training_step=WIDTH_STEP,
         sort_by_expert=functools.partial(sort_by_expert, gpu=gpu),
         quantize_rows=quantize_rows,
         tiled_matmul=functools.partial(tiled_matmul, gpu=gpu),

@@ -27,7 +27,7 @@ def combine(
       rows: [R, H], 16-bit or float32, with H a multiple of 8.
       row_of_pair: int32 [T, k]. A negative entry adds zero, whatever its weight.
       weights: float32 [T, k], or None for ones.
-      dtype: Of the result; 16-bit.
+      dtype: Of the result; no wider than that of `rows`.
     """
     (tokens, top_k), width = row_of_pair.shape, rows.shape[1]
     vector = _THREAD_BYTES // rows.dtype.itemsize

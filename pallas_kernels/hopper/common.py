@@ -27,6 +27,7 @@ def row_tiling(dtype: DTypeLike, width: int | None = None) -> tuple[Any, ...]:
 
 # Shared-memory layouts for 16-bit wgmma operands.
 ROW_TILING, SQUARE_TILING = row_tiling(jnp.bfloat16), _swizzled_tiles(64, 64, 2)
+SWIZZLE_ONLY = SQUARE_TILING[1:]  # For a buffer whose last two axes are one such square.
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)  # Of a vector with an entry per row of an accumulator.
 
 

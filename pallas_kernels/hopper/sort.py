@@ -22,9 +22,14 @@ _MAX_WARPGROUPS = 8
 _MAX_BATCH = 16 * WARPGROUP  # Ids that a warpgroup has in flight while it counts.
 
 
-@functools.partial(jax.jit, static_argnames=("experts", "tile_rows", "gpu"))
-def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) -> Sorted:
-    """Sorts int32 `ids` [T, k] into tiles. An id outside [0, experts) gets no row."""
+@functools.partial(jax.jit, static_argnames=("experts", "tile_rows", "gpu", "most"))
+def sort_by_expert(
+    ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu, most: int | None = None
+) -> Sorted:
+    """Sorts int32 `ids` [T, k] into tiles. An id outside [0, experts) gets no row.
+
+    The caller may vouch that at `most` so many get one.
+    """
     pairs, top_k = ids.size, ids.shape[1]
     share = round_up(pl.cdiv(pairs, gpu.sms), WARPGROUP)
     batch = min(_MAX_BATCH, round_up(pairs, WARPGROUP))
@@ -79,7 +84,7 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) ->
                     out.token_of_row, row, values=lax.div(pair, jnp.int32(top_k)), layout=layout
                 )
 
-    tiles = max_tiles(pairs, experts, tile_rows)
+    tiles = max_tiles(most or pairs, experts, tile_rows)
     table = TileTable(_ints(1), _ints(tiles), _ints(tiles), _ints(tiles))
     result: Sorted = launch(
         body,

@@ -44,8 +44,9 @@ def test_sharded_tokens_and_experts(backend, axis_type, caplog):
     assert_close(y, expected)
     for pair in zip(*map(jax.tree.leaves, (gradients, expected_gradients)), strict=True):
         assert_close(*pair, 1e-4)
-    (message,) = caplog.messages
-    assert "repeats its work on each of 2 devices" in message
+    # Only Explicit axes show that a weight is split.
+    warned = ["gives every device all the weights" in message for message in caplog.messages]
+    assert warned == [True] * (axis_type == AxisType.Explicit)
 
 
 @on("xla", "reference")

@@ -1,7 +1,6 @@
 """`apply_experts` on eight CPU devices gives one device's outputs and gradients."""
 
 import dataclasses
-import functools
 import re
 
 import jax
@@ -11,7 +10,6 @@ import pytest
 from flax import nnx
 
 import moe_jax
-from moe_jax._parallel.dispatch import choose_strategy, exchange
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import FORMATS, name_of
 from tests.support.meshes import STRATEGIES, make_mesh, parallel_over
@@ -19,11 +17,6 @@ from tests.support.meshes import STRATEGIES, make_mesh, parallel_over
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 every_strategy = pytest.mark.parametrize("dispatch", STRATEGIES)
 EXPERTS = random_experts(8, 16, 12, dtype=jnp.float32, bias=True)
-
-
-@pytest.fixture
-def small_rounds(monkeypatch):
-    monkeypatch.setattr(exchange, "_MIN_ROUND_ROWS", 1)
 
 
 def results(parallel, ids, weights, experts=EXPERTS, **options):
@@ -125,22 +118,14 @@ def test_weight_formats(weight_format, dispatch):
         assert_close(*pair, 1e-5)
 
 
-def test_auto_follows_its_rule():
-    assert choose_strategy("auto", 8, 128, 8, False) == "all_gather"
-    assert choose_strategy("auto", 8, 129, 8, True) == "all_to_all"
-    assert choose_strategy("auto", 4, 4096, 8, False) == "ring"
-    assert choose_strategy("auto", 8, 4096, 8, False) == "ragged"
-
-
 def apply(experts=EXPERTS, **sizes):
     x = jnp.ones((2, experts.hidden_size))
     moe_jax.apply_experts(x, *random_routes(2, 2, 1), experts, parallel=parallel_over(**sizes))
 
 
-def apply_under(mesh, **options):
+def apply_under(mesh):
     with jax.set_mesh(mesh):
-        function = functools.partial(apply, data=2, expert=2)
-        (jax.shard_map(function, in_specs=(), out_specs=None, **options) if options else function)()
+        apply(data=2, expert=2)
 
 
 MISTAKES = {
@@ -148,12 +133,11 @@ MISTAKES = {
         4, 4, 4, 2, parallel=moe_jax.Parallel(make_mesh(a=2, b=2), ("b", "a")), rngs=nnx.Rngs(0)
     ),
     "Use the same one": lambda: apply_under(make_mesh(data=1, expert=4)),
-    "Make every axis manual": lambda: apply_under(make_mesh(data=2, expert=2), axis_names={"data"}),
     "the number of experts, 8, evenly. These numbers of devices would work: 1, 2, 4, 8.": (
         lambda: apply(expert=3)
     ),
     "384, into whole blocks of 128. These numbers of devices would work: 1, 3.": (
-        lambda: apply(moe_jax.quantize(random_experts(2, 128, 384), "fp8_block"), tensor=2)
+        lambda: apply(moe_jax.quantize(random_experts(3, 128, 384), "fp8_block"), tensor=2)
     ),
     "fsdp_axis has 3 devices": lambda: apply(fsdp=3),
     "'x' is named twice": lambda: moe_jax.Parallel(expert_axis="x", tensor_axis="x"),

@@ -1,4 +1,5 @@
 import math
+import re
 
 import jax
 from jax.sharding import AxisType
@@ -6,7 +7,7 @@ from jax.sharding import AxisType
 import moe_jax
 from moe_jax._parallel.dispatch import STRATEGIES
 
-__all__ = ["STRATEGIES", "make_mesh", "parallel_over", "roles_of"]
+__all__ = ["STRATEGIES", "collectives_in", "make_mesh", "parallel_over", "roles_of"]
 
 
 def make_mesh(axis_type=AxisType.Auto, devices=None, **sizes):
@@ -24,3 +25,8 @@ def parallel_over(dispatch="auto", capacity_factor=None, **sizes):
     return moe_jax.Parallel(
         mesh, dispatch=dispatch, capacity_factor=capacity_factor, **roles_of(mesh)
     )
+
+
+def collectives_in(compiled):
+    kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+    return set(re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text()))

@@ -23,6 +23,7 @@ from pallas_kernels.contract import Kernels, OneToken, Rows
 def apply_experts(kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts) -> jax.Array:
     (x, ids, weights), plan = routed, recipe.plan
     assert plan is not None
+    x = recipe.narrowed(x)
     ups, w_down = up_projections(experts), experts.w_down
     tile_rows = plan.form.tile_rows
     # XLA looks up routing weights and static scales for each sorted row, so those need a sort.
@@ -30,7 +31,9 @@ def apply_experts(kernels: Kernels, recipe: Recipe, routed: Routed, experts: Exp
     is_sorted = len(x) > 1 or needs_sort or not kernels.takes_one_token
     routing: Any = (OneToken(ids[0], experts.num_experts, tile_rows),) * 3
     if is_sorted:
-        routing = kernels.sort_by_expert(ids, experts=experts.num_experts, tile_rows=tile_rows)
+        routing = kernels.sort_by_expert(
+            ids, experts=experts.num_experts, tile_rows=tile_rows, most=recipe.most_pairs
+        )
     table, token_of_row, row_of_pair = routing
     expert_of_row = table.expert.repeat(tile_rows)
 
@@ -64,10 +67,10 @@ def apply_experts(kernels: Kernels, recipe: Recipe, routed: Routed, experts: Exp
         hidden = rows_for(kernels, w_down, hidden.values, expert_of_row, only=live_rows)
     hidden, row_scales = _into_float16(hidden.values) if rescales else (hidden, None)
 
-    down, dtype = [(w_down, experts.b_down)], jnp.float32 if is_narrow else x.dtype
+    down, dtype = [(w_down, experts.b_down)], jnp.float32 if is_narrow else routed.x.dtype
     rows = matmul(kernels, table, plan.down, hidden, down, row_scales, dtype=dtype, name="moe_down")
     return kernels.combine(
-        rows.values, row_of_pair, None if recipe.weight_input else weights, x.dtype
+        rows.values, row_of_pair, None if recipe.weight_input else weights, routed.x.dtype
     )
 
 

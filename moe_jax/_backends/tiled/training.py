@@ -39,9 +39,10 @@ def forward(
 ) -> tuple[jax.Array, Saved]:
     (x, ids, weights), plan = routed, recipe.training_plan
     assert plan is not None
+    x, dtype = recipe.narrowed(x), x.dtype
     matrices, biases = zip(*up_projections(experts), strict=True)
     routing = kernels.sort_by_expert(
-        ids, experts=experts.num_experts, tile_rows=plan.form.tile_rows
+        ids, experts=experts.num_experts, tile_rows=plan.form.tile_rows, most=recipe.most_pairs
     )
     # Saved rows mean nothing without their order, and a repeated router could flip a near tie.
     for name in "moe_routing", "moe_preactivations":
@@ -55,9 +56,9 @@ def forward(
         tactic=plan.up,
     )
     operands = Operands(hidden, (experts.w_down,), routing.table, (experts.b_down,))
-    rows = kernels.tiled_matmul(operands, name="moe_down", tactic=plan.down)
+    rows = kernels.tiled_matmul(operands, name="moe_down", tactic=plan.down, dtype=dtype)
     y = kernels.combine(
-        rows.values, routing.row_of_pair, None if recipe.weight_input else weights, x.dtype
+        rows.values, routing.row_of_pair, None if recipe.weight_input else weights, dtype
     )
     return y, Saved(routing, tuple(checkpoint_name(a, "moe_preactivations") for a in arguments))
 
@@ -68,6 +69,7 @@ def backward(
     """The gradients of `x`, `weights` and `experts`."""
     (x, ids, weights), plan = routed, recipe.training_plan
     assert plan is not None
+    x, dtype = recipe.narrowed(x), x.dtype
     table, token_of_row, row_of_pair = saved.routing
     scales = per_row(weights, saved.routing)
 
@@ -87,9 +89,9 @@ def backward(
     (first, matrix), *plus = zip(inner.of_arguments, matrices, strict=True)
     operands = Operands(first, (matrix,), table, plus=tuple(plus))
     dx_rows, _ = kernels.tiled_matmul(
-        operands, name="moe_input_gradient", tactic=plan.input_gradient
+        operands, name="moe_input_gradient", tactic=plan.input_gradient, dtype=dtype
     )
-    dx = kernels.combine(dx_rows, row_of_pair, weights if recipe.weight_input else None, x.dtype)
+    dx = kernels.combine(dx_rows, row_of_pair, weights if recipe.weight_input else None, dtype)
 
     gradients = _matrix_gradients(
         kernels, plan, x, dy, experts, saved.routing, inner, scales if recipe.weight_input else None

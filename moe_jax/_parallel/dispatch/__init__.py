@@ -1,41 +1,51 @@
 """The ways in which tokens travel to their experts' ranks and back, and the choice between them."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from moe_jax._backends.base import Routed
-from moe_jax._parallel.dispatch import all_gather, all_to_all, ragged, ring
-from moe_jax._parallel.dispatch.exchange import Exchange, reach
+from moe_jax._parallel.dispatch import all_gather, all_to_all, fitted, ragged, ring
+from moe_jax._parallel.dispatch.exchange import Exchange, Traffic
 
 _DECODE_TOKENS = 1024  # On all ranks together.
-_DENSE_REACH = 0.75
 
 
-class Strategy(Protocol):
-    """A module that moves tokens. It runs inside `shard_map`, on each rank's own tokens."""
+class Strategy(NamedTuple):
+    """One way to move tokens.
 
-    SENDS_PADDING: bool  # Whether every rank gets a row for every token, needed or not.
-    RETURNS_SUMS: bool  # Whether results come back in float32.
+    Attributes:
+      run: Gives for each token the sum of `exchange.work`'s results for it on every rank. It runs
+        inside `shard_map`, on each rank's own tokens.
+      rows_sent: Gives the rows that a rank sends to the others, from those that are needed, which
+        it takes by [sender, receiver].
+      returns_sums: Whether results come back in float32.
+    """
 
-    def run(self, exchange: Exchange, routed: Routed, experts: Any) -> jax.Array:
-        """For each token, the sum of what `exchange.work` gives for it on every rank."""
+    run: Callable[[Exchange, Routed, Any], jax.Array]
+    rows_sent: Callable[[Traffic, np.ndarray], float] = fitted.rows_sent
+    returns_sums: bool = False
 
 
-STRATEGIES: dict[str, Strategy] = {
-    "all_to_all": all_to_all,
-    "ragged": ragged,
-    "ring": ring,
-    "all_gather": all_gather,
+STRATEGIES = {
+    "all_to_all": Strategy(all_to_all.run),
+    "ragged": Strategy(ragged.run, ragged.rows_sent),
+    "ring": Strategy(ring.run),
+    "all_gather": Strategy(all_gather.run, all_gather.rows_sent, returns_sums=True),
 }
 
 
-def choose_strategy(name: str, ranks: int, tokens: int, top_k: int, has_capacity: bool) -> str:
-    """Resolves "auto", for `tokens` on each rank. docs/parallel.md gives the reasons."""
+def choose_strategy(name: str, traffic: Traffic) -> tuple[str, str]:
+    """Resolves "auto", and gives the reason."""
     if name != "auto":
-        return name
-    if ranks * tokens <= _DECODE_TOKENS:
-        return "all_gather"
-    if has_capacity:
-        return "all_to_all"
-    return "ring" if reach(ranks, top_k) >= _DENSE_REACH else "ragged"
+        return name, "it was asked for by name"
+    if (tokens := traffic.ranks * traffic.tokens) <= _DECODE_TOKENS:
+        return "all_gather", f"with only {tokens} tokens on all ranks, few steps matter most"
+    (rows, _), later = fitted.rooms(traffic)
+    return "all_to_all", (
+        f"a rank is likely to need {traffic.reach * traffic.tokens:,.0f} of another's "
+        f"{traffic.tokens:,} tokens, and its buffers hold {rows:,}; "
+        + ("further rounds carry any more" if later else "any routing fits")
+    )

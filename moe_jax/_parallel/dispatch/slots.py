@@ -19,9 +19,9 @@ class Slots(NamedTuple):
 
     @classmethod
     def of(cls, exchange: Exchange, ids: jax.Array) -> Self:
-        rank = ids // exchange.experts_per_rank
+        rank = exchange.rank_of(ids)
         is_repeat = jnp.tril(rank[:, :, None] == rank[:, None], -1).any(2)
-        rank = jnp.where(is_repeat | (rank < 0) | (rank >= exchange.ranks), -1, rank)
+        rank = jnp.where(is_repeat, -1, rank)
         goes_to = (rank[..., None] == jnp.arange(exchange.ranks)).any(1)
         so_far = goes_to.cumsum(0, dtype=jnp.int32)
         return cls(rank, from_each_row(so_far, rank) - 1, so_far[-1])

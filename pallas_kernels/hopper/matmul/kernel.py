@@ -14,6 +14,7 @@ from pallas_kernels.contract import (
     DENSE,
     E4M3,
     FP8_BLOCK,
+    WIDTH_STEP,
     Elementwise,
     Gpu,
     Operands,
@@ -48,13 +49,17 @@ def tiled_matmul(
 ) -> Rows:
     """Returns `activation(*(rows @ w[expert] + bias[expert] for each matrix w))` for every tile.
 
-    K and N are multiples of 64. Dense weights have `x`'s dtype, bfloat16 or float16. The table's
-    tiles have `tactic.tile_rows` rows. Padding rows of the result are undefined.
+    K and N are multiples of 64; but those of dense weights may be multiples of 8, and then act as
+    if zeros filled them up to the next. Dense weights have `x`'s dtype, bfloat16 or float16. The
+    table's tiles have `tactic.tile_rows` rows. Padding rows of the result are undefined.
 
     The result has `dtype`, by default that of `x`. Or it is rounded: to "mx" if the tactic swaps,
     and to "block" if it does not and its tiles hold whole blocks.
     """
     rows, columns = operands.output_shape(tactic.tile_rows)
+    if spare := -columns % WIDTH_STEP:
+        biases = jax.tree.map(lambda bias: jnp.pad(bias, ((0, 0), (0, spare))), operands.biases)
+        operands, columns = operands._replace(biases=biases), columns + spare
     outputs = Rows(shaped((rows, columns), dtype or operands.x.dtype))
     if rounding == "mx":
         outputs = Rows(shaped((rows, columns), jnp.bfloat16))

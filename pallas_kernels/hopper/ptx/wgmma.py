@@ -48,7 +48,13 @@ class Shared(NamedTuple):
 
 
 def _plain_wgmma(total: jax.Array, a: Shared, b: Shared) -> jax.Array:
-    left, right = (m.smem[...].T if m.is_transposed else m.smem[...] for m in (a, b))
+    def load(matrix: Shared) -> jax.Array:
+        values = matrix.smem[...]
+        if values.ndim == 4:  # It lies in explicit tiles.
+            values = values.swapaxes(1, 2).reshape(len(values) * values.shape[2], -1)
+        return values.T if matrix.is_transposed else values
+
+    left, right = load(a), load(b)
     plgpu.commit_smem()  # The real reads go through the async proxy, and need no fence.
     return total + jnp.dot(left.astype(jnp.float32), right.astype(jnp.float32))
 

@@ -15,6 +15,7 @@ from moe_jax._quant.schemes import Parts
 from moe_jax._tuning.trial import with_gradients
 from pallas_kernels.contract import Rows, table_from_sizes
 from tests.backends.tiled import test_quantized_kernels as quantized
+from tests.ops import test_gradients as gradients
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.meshes import parallel_over
 from tests.support.targets import (
@@ -27,7 +28,6 @@ from tests.support.targets import (
     on,
     triton_interpreted,
 )
-from tests.training import test_gradients as gradients
 
 pytestmark = needs_triton
 always = on(TRITON_INTERPRETED, TRITON_CARD)

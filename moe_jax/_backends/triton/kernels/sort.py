@@ -20,12 +20,17 @@ _ONE_LAUNCH_PAIRS = 4096
 _COUNTS_IN_FLIGHT = 8192
 
 
-@functools.partial(jax.jit, static_argnames=("experts", "tile_rows", "gpu"))
-def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) -> Sorted:
-    """Sorts int32 `ids` [T, k] into tiles. An id outside [0, experts) gets no row."""
-    pairs, tiles = ids.size, max_tiles(ids.size, experts, tile_rows)
-    most = max(32, triton.next_power_of_2(pairs))
-    chunk, bins = min(_MAX_CHUNK, most), max(32, triton.next_power_of_2(experts))
+@functools.partial(jax.jit, static_argnames=("experts", "tile_rows", "gpu", "most"))
+def sort_by_expert(
+    ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu, most: int | None = None
+) -> Sorted:
+    """Sorts int32 `ids` [T, k] into tiles. An id outside [0, experts) gets no row.
+
+    The caller may vouch that at `most` so many get one.
+    """
+    pairs, tiles = ids.size, max_tiles(most or ids.size, experts, tile_rows)
+    every = max(32, triton.next_power_of_2(pairs))
+    chunk, bins = min(_MAX_CHUNK, every), max(32, triton.next_power_of_2(experts))
     share = round_up(triton.cdiv(pairs, gpu.sms), chunk)
     blocks = triton.cdiv(pairs, share)
     run = functools.partial(
@@ -45,7 +50,7 @@ def sort_by_expert(ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu) ->
         (ints(1), ints(tiles), ints(tiles), ints(tiles), ints(tiles * tile_rows), ints(*ids.shape)),
         name="moe_sort",
         warps=8 if chunk == _MAX_CHUNK else 4,
-        batch=min(_MAX_BATCH, most) if counts is None else _COUNTS_IN_FLIGHT // bins,
+        batch=min(_MAX_BATCH, every) if counts is None else _COUNTS_IN_FLIGHT // bins,
         chunk=chunk,
         top_k=ids.shape[1],
         tile_rows=tile_rows,

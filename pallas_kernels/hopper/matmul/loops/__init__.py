@@ -1,8 +1,8 @@
 """The main loops: one for each way in which weights get into the tensor cores."""
 
-from pallas_kernels.contract import Operands, Transposed
+from pallas_kernels.contract import WIDTH_STEP, Operands, Transposed
 from pallas_kernels.hopper.matmul.loops.base import MainLoop
-from pallas_kernels.hopper.matmul.loops.dense import DenseLoop, TransposedLoop
+from pallas_kernels.hopper.matmul.loops.dense import DenseLoop, TransposedLoop, UnevenLoop
 from pallas_kernels.hopper.matmul.loops.fp8 import Fp8Loop
 from pallas_kernels.hopper.matmul.loops.packed import PackedLoop
 from pallas_kernels.hopper.matmul.loops.saved import SavedLoop
@@ -15,4 +15,7 @@ def loop_for(operands: Operands) -> type[MainLoop]:
         return TransposedLoop
     if operands.coding.is_packed:
         return PackedLoop
-    return Fp8Loop if operands.coding.kind == "fp8" else DenseLoop
+    if operands.coding.kind == "fp8":
+        return Fp8Loop
+    is_even = all(size % WIDTH_STEP == 0 for size in operands.weights[0].shape[1:])
+    return DenseLoop if is_even else UnevenLoop

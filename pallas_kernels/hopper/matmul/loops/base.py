@@ -41,7 +41,7 @@ class MainLoop(abc.ABC):
         """A pytree of buffers for all stages."""
 
     @staticmethod
-    def copies_per_buffer(operands: Operands) -> int:
+    def copies_per_buffer(operands: Operands, tactic: HopperTactic) -> int:
         """In each step."""
         return len(operands.weights)
 
@@ -64,7 +64,7 @@ class MainLoop(abc.ABC):
         # Mosaic hides from TMA an axis that is just one part long, so a second would not be zero.
         assert parts == 1 or operands.x.shape[1] > width
         x_shape = tactic.stages, parts, tactic.tile_rows, width
-        copies = cls.copies_per_buffer(operands) * len(jax.tree.leaves(weights))
+        copies = cls.copies_per_buffer(operands, tactic) * len(jax.tree.leaves(weights))
         copies += 1 if operands.copies_rows else parts
         return {
             "x_smem": plgpu.SMEM(x_shape, dtype, transforms=row_tiling(dtype)),

@@ -1,15 +1,18 @@
 """16-bit weights, which wgmma reads straight from shared memory."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.contract import Operands
 from pallas_kernels.hopper import ptx
-from pallas_kernels.hopper.common import ROW_TILING, SQUARE_TILING
+from pallas_kernels.hopper.common import ROW_TILING, SQUARE_TILING, SWIZZLE_ONLY
 from pallas_kernels.hopper.matmul.epilogue import chunks_of
 from pallas_kernels.hopper.matmul.loops.base import MainLoop
 from pallas_kernels.hopper.matmul.ring import Copy
@@ -30,6 +33,9 @@ class DenseLoop(MainLoop):
             source = weights_gmem.at[tile.expert, pl.ds(offset, CHUNK), pl.ds(tile.column, width)]
             yield source, self.weights_smem.at[stage, :, pl.ds(i * width, width)]
 
+    def columns_of(self, stage: jax.Array, span: Any) -> ptx.Shared:
+        return ptx.Shared(self.weights_smem.at[stage, :, span], SQUARE_TILING)
+
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         tactic, matrices = self.tactic, len(self.operands.weights)
         width = tactic.consumer_columns
@@ -44,11 +50,38 @@ class DenseLoop(MainLoop):
 
         def start(total: jax.Array, stage: jax.Array, span: Any) -> jax.Array:
             x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
-            weights = ptx.Shared(self.weights_smem.at[stage, :, span], SQUARE_TILING)
+            weights = self.columns_of(stage, span)
             return ptx.wgmma(total, weights.T, x.T) if tactic.swap else ptx.wgmma(total, x, weights)
 
         totals = self.ring.accumulate(first_step, self.steps, shape, spans, start)
         return chunks_of(totals, axis=0 if tactic.swap else 1)
+
+
+class UnevenLoop(DenseLoop):
+    """For a K or N that is no multiple of 64, which Mosaic cannot tile.
+
+    It copies one square at a time, and TMA fills what lies past the edge with zeros.
+    """
+
+    @staticmethod
+    def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
+        squares = len(operands.weights) * tactic.tile_columns // CHUNK
+        shape = tactic.stages, 1, squares, CHUNK, CHUNK
+        return plgpu.SMEM(shape, operands.x.dtype, transforms=SWIZZLE_ONLY)
+
+    @staticmethod
+    def copies_per_buffer(operands: Operands, tactic: HopperTactic) -> int:
+        return len(operands.weights) * tactic.tile_columns // CHUNK
+
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        starts = range(0, self.tactic.tile_columns, CHUNK)
+        for i, (weights_gmem, start) in enumerate(itertools.product(self.operands.weights, starts)):
+            at = tile.expert, pl.ds(offset, CHUNK), pl.ds(tile.column + start, CHUNK)
+            yield weights_gmem.at[at], self.weights_smem.at[stage, 0, i]
+
+    def columns_of(self, stage: jax.Array, span: Any) -> ptx.Shared:
+        squares = pl.ds(lax.div(jnp.int32(span.start), jnp.int32(CHUNK)), span.size // CHUNK)
+        return ptx.Shared(self.weights_smem.at[stage, :, squares], SWIZZLE_ONLY)
 
 
 class TransposedLoop(MainLoop):

@@ -28,7 +28,7 @@ class SavedLoop(TransposedLoop):
         return plgpu.SMEM((tactic.stages, height, CHUNK), operands.x.dtype, transforms=ROW_TILING)
 
     @staticmethod
-    def copies_per_buffer(operands: Operands) -> int:
+    def copies_per_buffer(operands: Operands, tactic: HopperTactic) -> int:
         return len(operands.saved)
 
     @classmethod
