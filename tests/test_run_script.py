@@ -117,13 +117,14 @@ def test_finds_python_behind_a_failing_pyenv_shim(machine):
 @pytest.mark.parametrize(
     ("command", "gpu", "requirements", "venv"),
     [
-        ("benchmark", None, ".[dev]", "cpu"),
-        ("benchmark", "No devices were found", ".[dev]", "cpu"),
+        ("benchmark", None, ".[dev,docs]", "cpu"),
+        ("benchmark", "No devices were found", ".[dev,docs]", "cpu"),
         ("test", None, ".[dev,cuda13]", "cuda13"),
         ("benchmark", "580.65.06, 9.0", ".[dev,cuda13]", "cuda13"),
         ("benchmark", "580.65.06, 12.0", ".[dev,cuda13]", "cuda13"),
         ("benchmark", "580.65.06, 7.0", ".[dev,cuda12]", "cuda12"),
         ("test", "575.57.08, 9.0", ".[dev,cuda12]", "cuda12"),
+        ("docs", "580.65.06, 9.0", ".[dev,docs]", "cpu"),
     ],
 )
 def test_wheels_suit_the_gpu(machine, command, gpu, requirements, venv):
@@ -186,7 +187,16 @@ def test_uses_pip_only_if_uv_fails(machine, uv_works):
     assert ("uv failed" in result.stderr) != uv_works
 
 
-@pytest.mark.parametrize(("command", "tool"), [("test", "-m pytest"), ("lint", "ruff check")])
+def test_docs_shares_an_environment_and_fails_on_a_warning(machine):
+    assert machine.run("lint").returncode == 0
+    assert machine.run("docs", "--quiet").returncode == 0
+    assert "pip install" not in machine.log
+    assert machine.log.endswith("--fail-on-warning --conf-dir docs --quiet . build/docs\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "tool"), [("test", "-m pytest"), ("lint", "ruff check"), ("docs", "-m sphinx")]
+)
 def test_failures_reach_the_exit_status(machine, command, tool):
     assert machine.run(command).returncode == 0
     assert machine.run(command, FAIL_ON=tool).returncode == 1
