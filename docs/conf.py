@@ -4,6 +4,7 @@ The source folder is the repository's root, so that one link works here and on a
 hold no Sphinx markup: the table of contents and the API reference are added as they are read.
 """
 
+import dataclasses
 import functools
 import inspect
 import re
@@ -11,9 +12,11 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from sphinx.application import Sphinx
 from sphinx.util import logging
+from sphinx.util.inspect import stringify_signature
 
 import moe_jax
 
@@ -25,13 +28,14 @@ root_doc = "README"
 include_patterns = ["README.md", "BUILD_NOTES.md", "CHANGELOG.md", "docs/**.md"]
 exclude_patterns = [".*", "build"]  # Or the search for pages walks through every environment.
 myst_heading_anchors = 4
-smartquotes = False  # It would turn a flag's two hyphens into a dash.
+smartquotes_action = "D"  # Only dashes. Docstrings quote strings that readers copy.
 
 default_role = "code"  # Docstrings put code in single backticks.
 autodoc_typehints = "none"  # Many of the types are private aliases. The docstrings describe them.
 autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
+python_maximum_signature_line_length = 100
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
@@ -109,6 +113,22 @@ def _extend_page(app: Sphinx, page: str, source: list[str]) -> None:
         source[0] += "\n".join(_api_reference())
 
 
+def _signature(app: Sphinx, kind: str, name: str, value: Any, *_: Any) -> tuple[str, None] | None:
+    """A class's own `__init__`, which the metaclass of NNX would hide behind `*args, **kwargs`."""
+    if kind != "class" or not dataclasses.is_dataclass(value):
+        return None
+    _, *parameters = inspect.signature(value.__init__).parameters.values()
+    text = stringify_signature(inspect.Signature(parameters), show_annotation=False)
+    text = re.sub(r"<class 'jax\.numpy\.(\w+)'>", r"jnp.\1", text)
+    return re.sub(r"<(?:<locals>|[^<>])*>|\bEllipsis\b", "...", text), None
+
+
+def _tidy(app: Sphinx, kind: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
+    """Drops attributes' types, and keeps a description such as "E." from becoming a list."""
+    kept = (line for line in lines if not line.startswith(":vartype "))
+    lines[:] = [re.sub(r"^(:\w+ \w+: | +)(?=[A-Z]\.$)", r"\1\\", line) for line in kept]
+
+
 def _finish(app: Sphinx, error: Exception | None) -> None:
     if error or app.builder.name != "html":
         return
@@ -122,4 +142,6 @@ def _finish(app: Sphinx, error: Exception | None) -> None:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", _extend_page)
+    app.connect("autodoc-process-signature", _signature)
+    app.connect("autodoc-process-docstring", _tidy, priority=600)  # After Napoleon.
     app.connect("build-finished", _finish)
