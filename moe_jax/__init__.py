@@ -1,7 +1,13 @@
 """A fast Mixture-of-Experts layer for JAX and Flax."""
 
 from moe_jax import linen, tuning
-from moe_jax._checkpoints import list_moe_layers, load_layer, load_layers, load_settings, save_layers
+from moe_jax._checkpoints import (
+    list_moe_layers,
+    load_layer,
+    load_layers,
+    load_settings,
+    save_layers,
+)
 from moe_jax._experts.activations import ClampedSwiGLU, SoftcappedSwiGLU
 from moe_jax._experts.weights import Experts
 from moe_jax._layer.convert import dequantize, quantize

@@ -22,7 +22,7 @@ def from_each_row(matrix: jax.Array, columns: jax.Array) -> jax.Array:
 
 
 def pick(values: jax.Array, ids: jax.Array) -> jax.Array:
-    """For each id, that entry of the last axis, or 0. As a sum, it suits tokens on any mesh."""
+    """For each id, that entry of the last axis, or 0. To index, XLA would gather every shard."""
     return jnp.where(ids[..., None] == jnp.arange(values.shape[-1]), values, 0).sum(-1)
 
 

@@ -64,7 +64,9 @@ class Block:
         undecided = [each for each in self.family.layouts if each.is_input_major is None]
         is_input_major = False
         for layout in undecided:  # Of gate-and-up and down, at most one is square.
-            outputs, inputs = (hidden, inner) if "w_down" in layout.parameters else (2 * inner, hidden)
+            outputs, inputs = (
+                (hidden, inner) if "w_down" in layout.parameters else (2 * inner, hidden)
+            )
             if layout.name in self and outputs != inputs:
                 is_input_major = self.take(layout.name).shape[1:2] == (inputs,)
 

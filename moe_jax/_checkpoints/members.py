@@ -69,7 +69,9 @@ class Packing:
         words = np.zeros(by_word.shape[:2], f"<u{self.word_bytes}")
         for i, place in enumerate(self.order or range(self.per_word)):
             words |= by_word[..., i].astype(words.dtype) << place * self.bits
-        return (words - self._ones if self.is_less_one else words).view(dtype).swapaxes(self.axis, 1)
+        return (
+            (words - self._ones if self.is_less_one else words).view(dtype).swapaxes(self.axis, 1)
+        )
 
     @property
     def _ones(self) -> int:

@@ -80,7 +80,9 @@ class Share:
             starts = [end - size for end, size in zip(ends, own.shape[skipped:], strict=True)]
             if skipped:
                 starts.insert(0, box[0].start - self.experts.index(box[0].start))
-            return own[*(slice(s.start - by, s.stop - by) for s, by in zip(box, starts, strict=True))]
+            return own[
+                *(slice(s.start - by, s.stop - by) for s, by in zip(box, starts, strict=True))
+            ]
 
         assert self.layout is not None
         return jax.make_array_from_callback(shape, _sharding(self.layout, spec), part, own.dtype)

@@ -1,5 +1,6 @@
 """`quantize` and `dequantize`, for an array, `Experts` or a `MoE`."""
 
+import dataclasses
 from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any
@@ -26,6 +27,8 @@ def quantize(
     *,
     group_size: int | EllipsisType | None = ...,
     zero_point: bool = False,
+    per_channel: bool = False,
+    power_of_two: bool = False,
 ) -> Any:
     """Rounds weights to the nearest values of a format, one expert at a time.
 
@@ -39,14 +42,17 @@ def quantize(
       weight_format: A `WeightFormat`, or the name of one.
       group_size: With a name, as in `WeightFormat`.
       zero_point: With a name, as in `WeightFormat`.
+      per_channel: With a name, as in `WeightFormat`.
+      power_of_two: With a name, as in `WeightFormat`.
 
     Returns:
       A `QuantizedArray`, or the like of `weights` with its routed experts' matrices quantised.
     """
+    flags = {"zero_point": zero_point, "per_channel": per_channel, "power_of_two": power_of_two}
     if not isinstance(weight_format, WeightFormat):
-        weight_format = WeightFormat(weight_format, group_size, zero_point)
-    elif group_size is not ... or zero_point:
-        raise ValueError("With a WeightFormat, set group_size and zero_point inside it.")
+        weight_format = WeightFormat(weight_format, group_size, **flags)
+    elif group_size is not ... or any(flags.values()):
+        raise ValueError("With a WeightFormat, set group_size and the other options inside it.")
     if weight_format.input_scale:
         raise ValueError("Static input scales need calibration, which quantize does not do.")
 
@@ -62,14 +68,14 @@ def quantize(
         return convert(weights, on_whole_arrays)
     if isinstance(weights, MoE):
         layout = layout_of(weights)
-        if layout:
-            layout.check(sizes_of(weights), weight_format)
+        layout = layout and layout.fit(sizes_of(weights), weight_format)
         experts = convert(weights.experts, layout.by_expert if layout else on_whole_arrays)
         return _with_experts(weights, experts, weight_format)
     if isinstance(weights, nnx.Module | linen.Module | Mapping):
         raise TypeError(
             "weights must be an array, Experts or an NNX moe_jax.MoE, but got a "
-            f"{type(weights).__module__}.{type(weights).__name__}. Quantise each layer in turn; "
+            f"{'Linen ' * isinstance(weights, linen.Module)}{type(weights).__name__}. "
+            "Quantise each layer in turn; "
             "docs/porting.md shows how for Linen."
         )
     return quantize_array("weights", weights, weight_format)
@@ -116,9 +122,20 @@ def _with_experts(layer: MoE, experts: Experts, weight_format: WeightFormat | No
     for name in MATRICES:
         if (matrix := getattr(experts, name)) is None:
             continue
-        metadata = getattr(layer, name).get_metadata()
+        metadata = metadata_for(layer, name)
         if isinstance(matrix, QuantizedArray):
             setattr(layer, name, QuantizedWeight(matrix, metadata))
         else:
             setattr(layer, name, nnx.Param(matrix, **metadata))
     return layer
+
+
+def metadata_for(layer: MoE, name: str) -> dict[str, Any]:
+    """That of one of its matrices, for its present format, which may call for another split."""
+    metadata, layout = dict(getattr(layer, name).get_metadata()), layout_of(layer)
+    if layout and layout.tensor_axes and "out_sharding" in metadata:
+        names = tuple(metadata["out_sharding"])
+        other = dataclasses.replace(layout, deals_experts=not layout.deals_experts)
+        if names[-3:] == other.metadata(name).get("out_sharding"):
+            metadata["out_sharding"] = names[:-3] + layout.metadata(name)["out_sharding"]
+    return metadata

@@ -1,6 +1,7 @@
 """What the layer computes, given its settings and arrays. NNX and Linen only hold those."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
@@ -9,50 +10,127 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from moe_jax._backends import reference, xla
+from moe_jax._backends.base import Recipe
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
+from moe_jax._base.indexing import pick, take
 from moe_jax._base.meshes import shard_like
-from moe_jax._experts.activations import resolve_activation
-from moe_jax._experts.weights import Experts, cast_experts
-from moe_jax._layer.parameters import SHARED, check_arrays, experts_in
-from moe_jax._layer.settings import Settings, layout_of
+from moe_jax._experts.weights import SHARED, Experts, cast_experts
+from moe_jax._layer.inputs import Inputs, Routes, checked_inputs, only_tokens
+from moe_jax._layer.parameters import check_arrays, experts_in
+from moe_jax._layer.settings import Settings, layout_of, shared_activation_of, snapshot
 from moe_jax._ops.apply_experts import apply_and_count
 from moe_jax._ops.route import route
 from moe_jax._parallel.layout import Layout
+from moe_jax._parallel.shard import gather_and_cast, summed_over
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._quant.array import common_dtype
 from moe_jax._routing.balancing import Aux, measure
 from moe_jax._routing.logits import logits_of
 from pallas_kernels.contract import vary_like
 
-type Routes = tuple[ArrayLike, ArrayLike]
-
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
     settings: Settings
     arrays: Mapping[str, jax.Array]
+    implied: Layout | None = None  # Inside the `shard_map` of a layer with no `parallel`.
 
     def __post_init__(self) -> None:
         check_arrays(self.settings, self.arrays)
 
     @with_standard_promotion
     def __call__(
-        self, x: ArrayLike, mask: ArrayLike | None, routes: Routes | None, return_aux: bool
+        self, x: ArrayLike, inputs: Inputs, return_aux: bool
     ) -> jax.Array | tuple[jax.Array, Aux]:
-        settings = self.settings
         checks.flag("return_aux", return_aux)
-        x, mask = self._masked(x, mask)
-        given = None if routes is None else _checked_routes(routes, x)
-        if (layout := layout_of(settings)) is not None and not layout.is_on_shard:
-            return self._call_on_shards(layout, x, mask, given, return_aux)
-        logits = self._logits(x)
-        ids, weights = self._choose(logits) if given is None else given
-        ids = _only_tokens(mask, ids, -1)
+        x, inputs = checked_inputs(self.settings, x, inputs)
+        needs_logits = return_aux or inputs.routes is None
+        if self.settings.needs_router_input and needs_logits and inputs.router_input is None:
+            raise TypeError(
+                "This layer's router reads another input than its experts do, so it needs "
+                "router_input=[..., H]. To route by x, pass router_input=x."
+            )
+        if (layout := self._layout(x)) is not None and not layout.is_on_shard:
+            settings = snapshot(self.settings)
+            return _call_on_shards(settings, layout, return_aux, x, inputs, self.arrays)
+        return self.call_here(x, inputs, return_aux)
+
+    @with_standard_promotion
+    def route(self, x: ArrayLike, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        x, inputs = checked_inputs(self.settings, x, inputs)
+        if (layout := self._layout(x)) is not None and not layout.is_on_shard:
+            return _route_on_shards(snapshot(self.settings), layout, x, inputs, self.arrays)
+        return self.route_here(x, inputs)
+
+    def call_here(
+        self, x: jax.Array, inputs: Inputs, return_aux: bool
+    ) -> jax.Array | tuple[jax.Array, Aux]:
+        """On one device, for checked inputs."""
+        settings, layout, mask = self.settings, self._layout(x), inputs.mask
+        logits = self._logits(x, inputs)
+        ids, weights = self._choose(logits, inputs) if inputs.routes is None else inputs.routes
+        ids = only_tokens(mask, ids, -1)
 
         x = x.astype(
             common_dtype(x, self.arrays["w_up"]) if settings.dtype is None else settings.dtype
         )
+        y, dropped = self._routed_experts(x, ids, weights)
+        if settings.shared_intermediate_size:
+            y += only_tokens(mask, self._shared_expert(x, layout), 0)
+        if settings.use_output_bias:
+            y = only_tokens(mask, y + self._like(x)["b_output"].astype(jnp.float32), 0)
+        if settings.use_output_norm:
+            y = self._normed(y, "output_norm_scale")
+        y, axes = y.astype(x.dtype), () if layout is None else layout.token_axes
+        return (y, measure(logits, ids, mask, settings.routing, dropped, axes)) if return_aux else y
+
+    def route_here(self, x: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        ids, weights = self._choose(self._logits(x, inputs), inputs)
+        return only_tokens(inputs.mask, ids, -1), only_tokens(inputs.mask, weights, 0)
+
+    def _layout(self, x: jax.Array) -> Layout | None:
+        if self.implied is not None:
+            return self.implied.on_shard()
+        return layout_of(self.settings) or Layout.implied(x, self.arrays)
+
+    def _like(self, x: jax.Array) -> Mapping[str, jax.Array]:
+        """The arrays, to be cast. The devices' gradients are added up here, in their own dtype."""
+        return vary_like(dict(self.arrays), x)
+
+    def _logits(self, x: jax.Array, inputs: Inputs) -> jax.Array:
+        settings, x = self.settings, x if inputs.router_input is None else inputs.router_input
+        dtype, arrays = settings.router_dtype, self._like(x)
+        if settings.use_router_norm:
+            x = self._normed(x, "router_norm_scale")
+        logits = logits_of(x, arrays["w_router"], dtype)
+        if "b_router" in arrays:
+            logits += arrays["b_router"].astype(dtype)
+        if settings.logit_scale != 1:
+            logits *= float(settings.logit_scale)
+        if settings.logit_cap is not None:
+            logits = float(settings.logit_cap) * jnp.tanh(logits / float(settings.logit_cap))
+        return logits
+
+    def _choose(self, logits: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+        settings, ids = self.settings, inputs.expert_ids
+        if inputs.token_ids is not None:
+            ids = take(self._like(logits)["routing_table"], inputs.token_ids, fill=-1)
+        bias, backend = self.arrays.get("selection_bias"), settings.backend
+        ids, weights = route(
+            logits, settings.top_k, settings.routing, bias, backend=backend, expert_ids=ids
+        )
+        if settings.use_expert_scale:
+            weights *= pick(self._like(logits)["expert_scale"].astype(jnp.float32), ids)
+        return ids, weights
+
+    def _routed_experts(
+        self, x: jax.Array, ids: jax.Array, weights: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Their weighted sum, maybe in float32, and the number of pairs dropped."""
+        settings, experts = self.settings, self.settings.num_experts
+        if settings.latent_size:
+            x = self._projected(x, "w_latent_in").astype(x.dtype)
         y, dropped = apply_and_count(
             x,
             ids,
@@ -61,103 +139,92 @@ class Forward:
             settings.activation,
             settings.routing.weight_input,
             settings.backend,
-            settings.parallel,
+            layout_of(settings),
             settings.dtype,
         )
-        if settings.shared_intermediate_size:
-            y = (y + _only_tokens(mask, self._shared_expert(x), 0)).astype(y.dtype)
-        axes = () if layout is None else layout.token_axes
-        return (y, measure(logits, ids, mask, settings.routing, dropped, axes)) if return_aux else y
+        if settings.num_identity_experts:  # To the others, their ids mean no expert.
+            is_identity = (ids >= experts) & (ids < experts + settings.num_identity_experts)
+            y += x * jnp.where(is_identity, weights, 0).sum(-1, keepdims=True)
+        if settings.use_latent_norm:
+            y = self._normed(y, "latent_norm_scale")
+        if settings.latent_size:
+            y = self._projected(y.astype(x.dtype), "w_latent_out")
+        return y, dropped
 
-    def _call_on_shards(
-        self, layout: Layout, x: jax.Array, mask: jax.Array | None, routes: Any, return_aux: bool
-    ) -> jax.Array | tuple[jax.Array, Aux]:
-        def run(x: jax.Array, is_token: jax.Array, extras: Any, arrays: Any) -> tuple[Any, Any]:
-            mask, routes = extras
-            on_shard: Any = Forward(self.settings, arrays)
-            y, aux = on_shard(x, is_token if mask is None else mask, routes, return_aux=True)
-            if not return_aux:
-                return (y, {}), {}
-            totals = dict(vars(aux))
-            return (y, {name: totals.pop(name) for name in ("router_logits", "expert_ids")}), totals
+    def _projected(self, x: jax.Array, name: str) -> jax.Array:
+        """In float32."""
+        w, precision = (
+            self._like(x)[name],
+            "highest" if self.settings.backend == "reference" else None,
+        )
+        w = w if self.settings.dtype is None else w.astype(self.settings.dtype)
+        return jnp.dot(x, w, precision=precision, preferred_element_type=jnp.float32)
 
-        (y, per_token), totals = over_tokens(layout, run, x, (mask, routes), self.arrays)
-        y = shard_like(y, x, last_axis=True)
-        return (y, Aux(**per_token, **totals)) if return_aux else y
+    def _normed(self, x: jax.Array, name: str) -> jax.Array:
+        """An RMS norm, in float32."""
+        wide, scale = x.astype(jnp.float32), self._like(x)[name].astype(jnp.float32)
+        mean_square = jnp.square(wide).mean(-1, keepdims=True)
+        factor = jax.lax.rsqrt(mean_square + float(self.settings.norm_epsilon))
+        return wide * factor * jnp.broadcast_to(scale, wide.shape)
 
-    @with_standard_promotion
-    def route(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
-        x, mask = self._masked(x, mask)
-        if (layout := layout_of(self.settings)) is not None and not layout.is_on_shard:
-
-            def run(x: jax.Array, _: jax.Array, mask: Any, arrays: Any) -> tuple[Any, Any]:
-                return Forward(self.settings, arrays).route(x, mask), ()
-
-            return over_tokens(layout, run, x, mask, self.arrays)[0]
-        ids, weights = self._choose(self._logits(x))
-        return _only_tokens(mask, ids, -1), _only_tokens(mask, weights, 0)
-
-    def _masked(self, x: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
-        """Checks both, and zeroes masked tokens so that a NaN in them reaches nothing."""
-        x = checks.floats("x", x)
-        checks.last_axis("x", x, self.settings.hidden_size, "hidden_size")
-        if mask is None:
-            return x, None
-        mask = checks.array("mask", mask)
-        if jnp.issubdtype(mask.dtype, jnp.inexact):
-            raise TypeError(
-                "mask must hold booleans or integers, true for real tokens, "
-                f"but its dtype is {mask.dtype}."
-            )
-        checks.shape("mask", mask, x.shape[:-1], "x.shape[:-1]")
-        mask = mask.astype(bool)
-        return _only_tokens(mask, x, 0), mask
-
-    def _logits(self, x: jax.Array) -> jax.Array:
-        dtype, arrays = self.settings.router_dtype, self._like(x)
-        logits = logits_of(x, arrays["w_router"], dtype)
-        if "b_router" in arrays:
-            logits += arrays["b_router"].astype(dtype)
-        return logits
-
-    def _like(self, x: jax.Array) -> Mapping[str, jax.Array]:
-        """The arrays, to be cast. The devices' gradients are added up here, in their own dtype."""
-        return vary_like(dict(self.arrays), x)
-
-    def _choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        settings, bias = self.settings, self.arrays.get("selection_bias")
-        return route(logits, settings.top_k, settings.routing, bias, backend=settings.backend)
-
-    def _shared_expert(self, x: jax.Array) -> jax.Array:
+    def _shared_expert(self, x: jax.Array, layout: Layout | None) -> jax.Array:
         """In float32. Its matmuls are dense, so XLA's own are the fast ones."""
-        mlp = reference.mlp if self.settings.backend == "reference" else xla.mlp
-        arrays = self._like(x)
-        expert = cast_experts(experts_in(arrays, SHARED), self.settings.dtype)
-        y = mlp(x, expert, resolve_activation(self.settings.activation))
-        if self.settings.use_shared_gate:
+        settings, arrays = self.settings, self._like(x)
+        mlp = reference.mlp if settings.backend == "reference" else xla.mlp
+
+        def part(x: jax.Array, expert: Experts, narrow: jnp.dtype | None = None) -> jax.Array:
+            return mlp(x, expert, Recipe(shared_activation_of(settings), narrow=narrow))
+
+        expert = experts_in(arrays, SHARED)
+        if layout is None:
+            y = part(x, cast_experts(expert, settings.dtype))
+        else:
+            expert = gather_and_cast(layout, expert, x, settings.dtype, SHARED)
+            axes = layout.splits(SHARED + "w_up")[1]
+            y = summed_over(axes, part, x, expert) if axes else part(x, expert)
+        if settings.use_shared_gate:
             y *= jax.nn.sigmoid(logits_of(x, arrays["shared_w_router"]))
-        return y
+        return y if settings.shared_scale == 1 else y * float(settings.shared_scale)
 
 
-def _only_tokens(mask: jax.Array | None, array: jax.Array, padding: int) -> jax.Array:
-    return array if mask is None else jnp.where(mask[..., None], array, padding)
+def _on_shard(settings: Settings, layout: Layout, arrays: Mapping[str, jax.Array]) -> Any:
+    return Forward(settings, arrays, layout if settings.parallel is None else None)
 
 
-def _checked_routes(routes: Routes, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    if not isinstance(routes, tuple | list) or len(routes) != 2:
-        raise TypeError(
-            "routes must be a pair (ids, weights), as `route` returns, "
-            f"but got a value of type {type(routes).__name__}."
-        )
-    ids = checks.ids("routes' ids", routes[0], x)
-    if routes[1] is None:
-        raise TypeError(
-            "routes' weights are None, which would weigh every expert by 1 and leave the router "
-            "with no gradient. Pass weights, such as those from `route`, or jnp.ones(ids.shape)."
-        )
-    weights = checks.float32s("routes' weights", routes[1])
-    checks.shape("routes' weights", weights, ids.shape, "ids.shape")
-    return ids, weights
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _call_on_shards(
+    settings: Settings,
+    layout: Layout,
+    return_aux: bool,
+    x: jax.Array,
+    inputs: Inputs,
+    arrays: Mapping[str, jax.Array],
+) -> jax.Array | tuple[jax.Array, Aux]:
+    def run(x: jax.Array, is_token: jax.Array, inputs: Inputs, arrays: Any) -> tuple[Any, Any]:
+        inputs = inputs._replace(mask=is_token) if inputs.mask is None else inputs
+        y, aux = _on_shard(settings, layout, arrays).call_here(x, inputs, return_aux=True)
+        if not return_aux:
+            return (y, {}), {}
+        totals = dict(vars(aux))
+        return (y, {name: totals.pop(name) for name in ("router_logits", "expert_ids")}), totals
+
+    (y, per_token), totals = over_tokens(layout, run, x, inputs, arrays)
+    y = shard_like(y, x, last_axis=True)
+    return (y, Aux(**per_token, **totals)) if return_aux else y
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _route_on_shards(
+    settings: Settings,
+    layout: Layout,
+    x: jax.Array,
+    inputs: Inputs,
+    arrays: Mapping[str, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    def run(x: jax.Array, _: jax.Array, inputs: Inputs, arrays: Any) -> tuple[Any, Any]:
+        return _on_shard(settings, layout, arrays).route_here(x, inputs), ()
+
+    return over_tokens(layout, run, x, inputs, arrays)[0]
 
 
 class Layer(Settings):
@@ -170,6 +237,9 @@ class Layer(Settings):
         *,
         mask: ArrayLike | None = None,
         routes: Routes | None = None,
+        router_input: ArrayLike | None = None,
+        token_ids: ArrayLike | None = None,
+        expert_ids: ArrayLike | None = None,
         return_aux: Literal[False] = False,
     ) -> jax.Array: ...
 
@@ -180,6 +250,9 @@ class Layer(Settings):
         *,
         mask: ArrayLike | None = None,
         routes: Routes | None = None,
+        router_input: ArrayLike | None = None,
+        token_ids: ArrayLike | None = None,
+        expert_ids: ArrayLike | None = None,
         return_aux: Literal[True],
     ) -> tuple[jax.Array, Aux]: ...
 
@@ -189,6 +262,9 @@ class Layer(Settings):
         *,
         mask: ArrayLike | None = None,
         routes: Routes | None = None,
+        router_input: ArrayLike | None = None,
+        token_ids: ArrayLike | None = None,
+        expert_ids: ArrayLike | None = None,
         return_aux: bool = False,
     ) -> jax.Array | tuple[jax.Array, Aux]:
         """Maps [..., H] to [..., H].
@@ -197,17 +273,39 @@ class Layer(Settings):
           x: The tokens.
           mask: [...], true for real tokens. The others give zeros and count for nothing.
           routes: (ids, weights), both [..., k], to use in place of the router's.
+          router_input: [..., H], for the router to read in place of x.
+          token_ids: Integers [...], for a layer with a routing table. One that is outside the table
+            gets no routed expert.
+          expert_ids: Integers [..., k], to use with the router's weights for them. -1 is no expert.
           return_aux: Whether to return an `Aux` too, with losses and counts.
         """
-        return Forward(self, self._arrays())(x, mask, routes, return_aux)
+        inputs = Inputs(mask, routes, router_input, token_ids, expert_ids)
+        return Forward(self, self._arrays())(x, inputs, return_aux)
 
-    def route(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
-        """The router's (ids, weights), both [..., k]. Masked tokens get id -1 and weight 0."""
-        return Forward(self, self._arrays()).route(x, mask)
+    def route(
+        self,
+        x: ArrayLike,
+        *,
+        mask: ArrayLike | None = None,
+        token_ids: ArrayLike | None = None,
+        expert_ids: ArrayLike | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The router's (ids, weights), both [..., k]. Masked tokens get id -1 and weight 0.
+
+        Here `x` is what the router reads, even in a layer whose experts read something else.
+        """
+        inputs = Inputs(mask, token_ids=token_ids, expert_ids=expert_ids)
+        return Forward(self, self._arrays()).route(x, inputs)
 
     @property
     def experts(self) -> Experts:
         """The routed experts, as `apply_experts` takes them."""
+        layout = layout_of(self) if jax.sharding.get_abstract_mesh().manual_axes else None
+        if layout and layout.deals_experts:
+            raise ValueError(
+                "This layer's tensor axis deals out whole experts, which apply_experts would take "
+                "for slices inside a shard_map. Call the layer itself."
+            )
         return experts_in(self._arrays())
 
     def _arrays(self) -> dict[str, Any]:

@@ -12,14 +12,14 @@ from flax.typing import Initializer
 
 from moe_jax._layer.forward import Layer
 from moe_jax._layer.initializers import unbox
-from moe_jax._layer.parameters import initial_selection_bias, parameters
+from moe_jax._layer.parameters import initial_state, parameters, state_shapes
 from moe_jax._layer.settings import check_settings, documents_settings
-from moe_jax._layer.variables import Frozen, SelectionBias, metadata_of, stored_names
+from moe_jax._layer.variables import STATE, Frozen, metadata_of, stored_names
 from moe_jax._quant.array import QuantizedArray, abstract_matrix
 from moe_jax._quant.format import WeightFormat
 
 # So that `nnx.bridge` turns these collections into the NNX module's variable types, and back.
-for _collection, _kind in ("router_state", SelectionBias), ("quantized", Frozen):
+for _kind, _collection in *STATE.values(), (Frozen, "quantized"):
     with contextlib.suppress(ValueError):  # Another library has the name.
         nnx.register_variable_name(_collection, _kind)
 
@@ -28,10 +28,11 @@ for _collection, _kind in ("router_state", SelectionBias), ("quantized", Frozen)
 class MoE(Layer, nn.Module):
     """`moe_jax.MoE` for Linen, with the same settings, methods and parameter names.
 
-    The selection bias is in the collection "router_state", and quantised weights are in
-    "quantized". Of `param_metadata`, Linen can hold "out_sharding" and "mesh", which become an
-    `nn.Partitioned`.
+    The selection bias is in the collection "router_state", a routing table in "routing_table", and
+    quantised weights in "quantized". Of `param_metadata`, Linen can hold "out_sharding" and "mesh",
+    which become an `nn.Partitioned`.
 
+    >>> import jax.numpy as jnp
     >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2)
     >>> x = jnp.ones((5, 16))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
@@ -57,10 +58,9 @@ class MoE(Layer, nn.Module):
                     arrays[name] = self._unbox(box)
                 else:
                     arrays[name] = self._quantized(name, init, parameter.shape, parameter.format)
-        if self.use_selection_bias:
-            arrays["selection_bias"] = self.variable(
-                "router_state", "selection_bias", initial_selection_bias, self
-            ).value
+        for name, shape in state_shapes(self).items():
+            if shape is not None:
+                arrays[name] = self.variable(STATE[name][1], name, initial_state, self, name).value
         self._held = arrays
 
     @nn.nowrap
@@ -99,7 +99,25 @@ def _partitioned(init: Initializer, name: str, metadata: Mapping[str, Any]) -> I
             f"In Linen, param_metadata[{name!r}] takes 'out_sharding' and optionally 'mesh', "
             f"but got {sorted(metadata)}."
         )
-    return nn.with_partitioning(init, tuple(metadata["out_sharding"]), metadata.get("mesh"))
+    names, mesh = tuple(metadata["out_sharding"]), metadata.get("mesh")
+
+    def boxed(*arguments: Any) -> Any:
+        value: Any = init(*arguments)
+        if isinstance(value, nn.Partitioned):  # It has the user's logical names.
+            return value
+        if logical := _logical_names(names):
+            return nn.LogicallyPartitioned(value, logical, mesh)
+        return nn.Partitioned(value, names, mesh)
+
+    return boxed  # type: ignore[return-value]
+
+
+def _logical_names(mesh_names: tuple[Any, ...]) -> tuple[str | None, ...] | None:
+    """Those that the rules in force map to these, if any do. They would replicate other names."""
+    rules = nn.get_logical_axis_rules()
+    logical = {jax.P(axes): name for name, axes in reversed(rules) if axes}
+    names = tuple(logical.get(jax.P(axes)) for axes in mesh_names)
+    return names if any(names) and nn.logical_to_mesh_axes(names) == jax.P(*mesh_names) else None
 
 
 def _fields(box: Any) -> dict[str, Any]:

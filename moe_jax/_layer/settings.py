@@ -12,12 +12,13 @@ from jax.typing import DTypeLike
 
 from moe_jax._backends.choice import BACKEND_NAMES
 from moe_jax._base import checks
-from moe_jax._experts.activations import ActivationLike, resolve_activation
+from moe_jax._experts.activations import Activation, ActivationLike, resolve_activation
 from moe_jax._parallel.config import Parallel
 from moe_jax._parallel.layout import Layout
 from moe_jax._quant.format import FormatLike, resolve_format
 from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule
 
+ONLY_TO_BUILD = "kernel_init", "down_init", "router_init", "bias_init", "param_metadata"
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
 
@@ -26,6 +27,10 @@ def _setting(default: Any, check: Callable[..., Any], **options: Any) -> Any:
     return dataclasses.field(
         default=default, metadata={"check": functools.partial(check, **options)}
     )
+
+
+def _check_activation(_: str, activation: Any) -> None:
+    resolve_activation(activation)
 
 
 def _check_initializer(name: str, init: Any) -> None:
@@ -42,14 +47,31 @@ class Settings:
       intermediate_size: I, the width inside an expert.
       num_experts: E.
       top_k: How many experts each token goes to.
-      activation: "swiglu", "geglu", "relu", "relu2", "gelu", "silu", "identity", or a
-        `ClampedSwiGLU`.
+      activation: "swiglu", "geglu", "relu", "relu2", "gelu", "silu", "identity", a
+        `ClampedSwiGLU`, a `SoftcappedSwiGLU`, or an element-wise function of (up) or (gate, up).
       routing: How router logits become experts and weights.
       use_bias: Whether every expert's projections have biases, the shared expert's too.
       use_router_bias: Whether the router's logits have a trained bias.
       use_selection_bias: Whether there is a `SelectionBias`, which steers only the choice.
+      use_router_norm: Whether the router's input goes through an RMS norm, `router_norm_scale`.
+      needs_router_input: Whether a call must pass `router_input`, as the router does not read x.
+      logit_scale: Multiplies the router's logits.
+      logit_cap: If set to c, the logits then become c · tanh(logits / c).
+      use_expert_scale: Whether a trained `expert_scale` multiplies each expert's routing weights.
+      routing_table_size: If not 0, a `RoutingTable` of this many rows gives each token's experts
+        by its id, and the router only weighs them.
+      num_identity_experts: How many more experts the router can choose, after the E real ones,
+        that give back their input.
+      latent_size: If not 0, the routed experts work at this width rather than H, between the
+        projections `w_latent_in` and `w_latent_out`.
+      use_latent_norm: Whether their sum goes through an RMS norm, `latent_norm_scale`.
       shared_intermediate_size: The width inside an expert that every token goes to; 0 for none.
       use_shared_gate: Whether sigmoid(x · shared_w_router) weighs the shared expert.
+      shared_activation: The shared expert's activation, by default `activation`.
+      shared_scale: Multiplies the shared expert's output.
+      use_output_bias: Whether `b_output` is added to the layer's output.
+      use_output_norm: Whether the output then goes through an RMS norm, `output_norm_scale`.
+      norm_epsilon: What the layer's norms add to the mean square.
       dtype: The dtype of the experts' arithmetic and of the output; by default the common one of
         x and the parameters. Parameters of another dtype are cast on every call.
       param_dtype: The dtype that parameters are created in.
@@ -72,13 +94,27 @@ class Settings:
     num_experts: int
     top_k: int
     _: dataclasses.KW_ONLY
-    activation: ActivationLike = _setting("swiglu", lambda _, value: resolve_activation(value))
+    activation: ActivationLike = _setting("swiglu", _check_activation)
     routing: RoutingRule = _setting(DEFAULT_RULE, checks.instance, kind=RoutingRule)
     use_bias: bool = _setting(False, checks.flag)
     use_router_bias: bool = _setting(False, checks.flag)
     use_selection_bias: bool = _setting(False, checks.flag)
+    use_router_norm: bool = _setting(False, checks.flag)
+    needs_router_input: bool = _setting(False, checks.flag)
+    logit_scale: float = _setting(1.0, checks.positive)
+    logit_cap: float | None = _setting(None, checks.positive)
+    use_expert_scale: bool = _setting(False, checks.flag)
+    routing_table_size: int = _setting(0, checks.count, least=0)
+    num_identity_experts: int = _setting(0, checks.count, least=0)
+    latent_size: int = _setting(0, checks.count, least=0)
+    use_latent_norm: bool = _setting(False, checks.flag)
     shared_intermediate_size: int = _setting(0, checks.count, least=0)
     use_shared_gate: bool = _setting(False, checks.flag)
+    shared_activation: ActivationLike | None = _setting(None, _check_activation)
+    shared_scale: float = _setting(1.0, checks.number)
+    use_output_bias: bool = _setting(False, checks.flag)
+    use_output_norm: bool = _setting(False, checks.flag)
+    norm_epsilon: float = _setting(1e-6, checks.positive)
     dtype: DTypeLike | None = _setting(None, checks.float_dtype)
     param_dtype: DTypeLike = _setting(jnp.float32, checks.float_dtype)
     router_dtype: DTypeLike = _setting(jnp.float32, checks.float_dtype)
@@ -107,21 +143,52 @@ def check_settings(settings: Settings) -> None:
     for field in dataclasses.fields(Settings):
         if field.kw_only and (value := getattr(settings, field.name)) is not field.default:
             field.metadata["check"](field.name, value)
-    check_rule(settings.routing, settings.num_experts, settings.top_k)
+    check_rule(settings.routing, choices_of(settings), settings.top_k)
     if settings.use_shared_gate and not settings.shared_intermediate_size:
         raise ValueError(
             "use_shared_gate=True needs a shared expert, but shared_intermediate_size is 0."
         )
+    if settings.use_latent_norm and not settings.latent_size:
+        raise ValueError("use_latent_norm=True needs a latent space, but latent_size is 0.")
+    if settings.use_selection_bias and settings.routing_table_size:
+        raise ValueError("A routing table makes the choice, so use_selection_bias must be False.")
+
+
+def choices_of(settings: Settings) -> int:
+    """How many experts the router chooses among."""
+    return settings.num_experts + settings.num_identity_experts
+
+
+def shared_activation_of(settings: Settings) -> Activation:
+    return resolve_activation(settings.shared_activation or settings.activation)
 
 
 def sizes_of(settings: Settings) -> dict[str, int]:
-    return {"E": settings.num_experts, "H": settings.hidden_size, "I": settings.intermediate_size}
+    """H is the width that the routed experts work at, and S the shared expert's I."""
+    return {
+        "E": settings.num_experts,
+        "H": settings.latent_size or settings.hidden_size,
+        "I": settings.intermediate_size,
+        "S": settings.shared_intermediate_size,
+    }
 
 
 def layout_of(settings: Settings) -> Layout | None:
     """Where the arrays lie, on the mesh that is in force now."""
     if settings.parallel is None:
         return None
-    layout = Layout.of(settings.parallel)
-    layout.check(sizes_of(settings), resolve_format(settings.weight_format))
-    return layout
+    layout, sizes = Layout.of(settings.parallel), sizes_of(settings)
+    if settings.latent_size and settings.shared_intermediate_size:  # That one works at H.
+        layout.fit(sizes | {"H": settings.hidden_size, "I": 0}, None)
+    return layout.fit(sizes, resolve_format(settings.weight_format))
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Snapshot(Settings):
+    pass
+
+
+def snapshot(settings: Settings) -> Settings:
+    """A copy that `jit` can take as a static argument."""
+    names = {field.name for field in dataclasses.fields(Settings)} - set(ONLY_TO_BUILD)
+    return _Snapshot(**{name: getattr(settings, name) for name in names})

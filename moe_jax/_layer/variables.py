@@ -1,4 +1,4 @@
-"""The layer's variables that are not trained: the selection bias, and quantised weights."""
+"""The layer's variables that are not trained: the router's state, and quantised weights."""
 
 from collections.abc import Mapping
 from types import EllipsisType
@@ -29,6 +29,17 @@ class SelectionBias(nnx.Variable[jax.Array]):
         if (bias := self.get_value()).dtype != jnp.float32:
             self.set_value(jnp.asarray(bias, jnp.float32))
         super().__setitem__(key, value)
+
+
+class RoutingTable(nnx.Variable[jax.Array]):
+    """int32 [token ids, k]: each token's experts. It is no `nnx.Param`, so it is not trained."""
+
+
+# By the name of an array that is not trained: its type in NNX, and its collection in Linen.
+STATE = {
+    "selection_bias": (SelectionBias, "router_state"),
+    "routing_table": (RoutingTable, "routing_table"),
+}
 
 
 class Frozen(nnx.Variable[jax.Array]):
@@ -110,6 +121,7 @@ def stored_names(weight_format: WeightFormat) -> dict[str, str]:
     arrays that only one side has. So only a name keeps one from being restored as the other.
     """
     options = "_zero" * weight_format.zero_point + "_static" * weight_format.input_scale
+    options += "_channel" * weight_format.per_channel  # With `power_of_two`, arrays mean the same.
     codes = f"{weight_format.name}{options}{_CODES}"
     return {field: field for field in ARRAY_FIELDS} | {"codes": codes}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from moe_jax._base import checks
 from moe_jax._base.elementwise import check_elementwise, simplified
-from moe_jax._base.indexing import from_each_row, pick
+from moe_jax._base.indexing import pick
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,8 +180,6 @@ def weights_of(
     """Where `is_expert` is false, an id weighs nothing and is left out of the normalising."""
     if rule.margin is not None:
         chosen = _log_shares_among_rivals(logits, ids, rule.margin)
-    elif is_expert is None:
-        chosen = from_each_row(log_scores(logits, rule), ids)
     else:
         chosen = pick(log_scores(logits, rule)[..., None, :], ids)
     weights = jax.nn.softmax(chosen, where=is_expert) if rule.normalize else jnp.exp(chosen)

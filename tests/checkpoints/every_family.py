@@ -22,10 +22,19 @@ SETTINGS = {
     **dict.fromkeys(["moe_routed_scaling_factor", "moe_router_scaling_factor"], 1.7),
     **dict.fromkeys(["first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"], 2),
     **dict.fromkeys(["decoder_sparse_step", "interleave_moe_layer_step"], 2),
-    **{"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"},
-    **{"mlp_layer_types": KINDS, "mlp_only_layers": [1], "enable_moe_block": True},
-    **{"swiglu_limit": 1.5, "swiglu_alpha": 1.3, "mlp_gate_softcap": 1.5, "mlp_up_softcap": 2.5},
-    **{"rms_norm_eps": 0.1, "moe_router_logit_softcapping": 2.0, "zero_expert_num": 5},
+    "n_group": 4,
+    "topk_group": 2,
+    "topk_method": "group_limited_greedy",
+    "mlp_layer_types": KINDS,
+    "mlp_only_layers": [1],
+    "enable_moe_block": True,
+    "swiglu_limit": 1.5,
+    "swiglu_alpha": 1.3,
+    "mlp_gate_softcap": 1.5,
+    "mlp_up_softcap": 2.5,
+    "rms_norm_eps": 0.1,
+    "moe_router_logit_softcapping": 2.0,
+    "zero_expert_num": 5,
 }
 ONE_SHARED = {"n_shared_experts": 1}
 LIMITS = {"swiglu_limits": [0, 0, 0.8, 0], "swiglu_limits_shared": [0, 0, 1.2, 0.6]}

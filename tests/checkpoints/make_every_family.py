@@ -15,7 +15,17 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from every_family import (AROUND, EXPERTS, HIDDEN, MODELS, OTHER_PARTS, SETTINGS, TOP_K, VOCABULARY, WIDTH)
+from every_family import (
+    AROUND,
+    EXPERTS,
+    HIDDEN,
+    MODELS,
+    OTHER_PARTS,
+    SETTINGS,
+    TOP_K,
+    VOCABULARY,
+    WIDTH,
+)
 
 BESIDE = "router", "experts", "shared_mlp"  # Parts of a block that some layers hold themselves.
 

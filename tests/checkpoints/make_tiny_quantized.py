@@ -170,7 +170,8 @@ def write_modelopt(checkpoint, recipe):
         return replace(weight, values)
 
     for module, weight in checkpoint.linears(with_shared=True).items():
-        for name in {(name := f"{checkpoint.prefix}.{module}.weight"), as_in_mixtral(name)}:
+        usual = f"{checkpoint.prefix}.{module}.weight"
+        for name in {usual, as_in_mixtral(usual)}:
             if name in tensors:
                 read_back(weight, name, f"{name}_scale")
     for module, stack in checkpoint.block.experts.named_parameters():

@@ -1,10 +1,12 @@
 """Every family computes what transformers' own block does, and survives a load and a save."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
+import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +28,7 @@ from .tiny import (
     relative_error,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("every_family")]
+pytestmark = pytest.mark.slow
 NAMES = [name.replace("/", "+") for name in MODELS]
 # Parts of a model other than its language model.
 NOT_LANGUAGE_MODELS = {"dots3_note_vision_encoder", "qwen3_omni_moe_talker_text"}
@@ -34,8 +36,12 @@ NOT_LANGUAGE_MODELS = {"dots3_note_vision_encoder", "qwen3_omni_moe_talker_text"
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    folder, script = tmp_path_factory.mktemp("all"), Path(__file__).with_name("make_every_family.py")
-    subprocess.run([torch_python(), script, folder], check=True)
+    """Made once, in the folder that all of a run's workers share."""
+    base, script = tmp_path_factory.getbasetemp(), Path(__file__).with_name("make_every_family.py")
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "every_family"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not (folder / "types.json").exists():
+            subprocess.run([torch_python(), script, folder], check=True)
     return folder
 
 

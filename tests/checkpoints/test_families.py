@@ -6,7 +6,14 @@ import pytest
 
 from moe_jax import ClampedSwiGLU, list_moe_layers, load_layer, load_settings
 
-from .tiny import FAMILIES, assert_same_layers, edit_json, edit_settings, edit_tensors, relative_error
+from .tiny import (
+    FAMILIES,
+    assert_same_layers,
+    edit_json,
+    edit_settings,
+    edit_tensors,
+    relative_error,
+)
 
 NAMES = sorted(folder.name for folder in FAMILIES.iterdir())
 
@@ -110,7 +117,7 @@ def test_a_layer_out_of_range_names_those_available(copy):
         ("mixtral", {"model_type": "zaya"}, '"zaya", .*carries a state'),
         ("gpt_oss", {"swiglu_limit": 0}, "swiglu_limit in .* positive"),
         ("llama4", {"text_config.hidden_size": None}, r"lacks the setting text_config\.hidden"),
-        ("llama4", {"text_config": []}, "text_config in .* must be an object"),
+        ("llama4", {"text_config": []}, "text_config in .* must be a mapping"),
     ],
 )
 def test_bad_setting(copy, family, changes, message):

@@ -69,7 +69,9 @@ def write_copies(root, kind):
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     write(root / kind, config, shards)
     for rank in range(2):
-        write(root / f"{kind}-{rank}", config, shards, ["router.safetensors", f"{rank}.safetensors"])
+        write(
+            root / f"{kind}-{rank}", config, shards, ["router.safetensors", f"{rank}.safetensors"]
+        )
     blank = {shard: {n: np.ones_like(t) for n, t in own.items()} for shard, own in shards.items()}
     write(root / f"{kind}-blank", config, blank)
 

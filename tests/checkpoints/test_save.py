@@ -46,7 +46,9 @@ def test_only_what_changed_differs_and_the_source_is_untouched(sharded, tmp_path
     (sharded / "templates").mkdir()
     (sharded / "templates/chat.jinja").write_text("{{ messages }}")
     before, layer = files_of(sharded), changed(load_layer(sharded, 0, dtype=jnp.float32))
-    save_layers(saved := tmp_path / "new/saved", {0: layer, 1: load_layer(sharded, 1)}, like=sharded)
+    save_layers(
+        saved := tmp_path / "new/saved", {0: layer, 1: load_layer(sharded, 1)}, like=sharded
+    )
     assert files_of(sharded) == before
     assert files_of(saved).keys() == before.keys()
     assert sum(content != before[name] for name, content in files_of(saved).items()) == 1
@@ -113,7 +115,9 @@ def test_changed_floats_are_quantised_with_a_warning(tmp_path, name):
     saved = load_layer(tmp_path / "saved", 0)
     assert saved.weight_format == FORMATS[name]
     assert relative_error(dequantize(saved.experts.w_down), np.asarray(layer.w_down[...])) < 0.02
-    assert all("down_proj" in key for key in differing_tensors(tmp_path / "saved", QUANTIZED / name))
+    assert all(
+        "down_proj" in key for key in differing_tensors(tmp_path / "saved", QUANTIZED / name)
+    )
 
 
 @pytest.mark.slow

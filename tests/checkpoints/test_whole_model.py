@@ -57,7 +57,9 @@ def test_stacked_for_scan(copy, axis_type, is_quantized):
     if is_quantized:
         edit_settings(folder, {"num_hidden_layers": 2})
         with edit_tensors(folder) as tensors:
-            tensors |= {n.replace("layers.0", "layers.1"): np.roll(t, 1) for n, t in tensors.items()}
+            tensors |= {
+                n.replace("layers.0", "layers.1"): np.roll(t, 1) for n, t in tensors.items()
+            }
     options = {"dtype": jnp.float32, "progress": False}
     second, first = load_layers(folder, [1, 0], **options)
     x = normal(0, (4, first.hidden_size), jnp.float32)

@@ -94,7 +94,9 @@ def test_an_activation_at_real_sizes(backend, name, tokens):
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_matches_the_reference(backend, name):
     logits, bias = 2 * normal(0, (7, 40), jnp.float32), normal(1, (40,), jnp.float32, 0.1)
-    assert_routes_like_reference(backend, logits, 4, RULES[name], None if name == "margin" else bias)
+    assert_routes_like_reference(
+        backend, logits, 4, RULES[name], None if name == "margin" else bias
+    )
 
 
 @on("xla", INTERPRETED_SLOW, CARD)
@@ -148,12 +150,18 @@ def test_an_activation_that_only_xla_can_compute(card):
     arguments = normal(0, (3, 64)), *random_routes(3, 2, 2), random_experts(2, gated=False)
     with assume_card(card), pytest.raises(ValueError, match=r"uses sin .*pass backend='xla'"):
         apply_experts(*arguments, activation=jnp.sin)
-    assert jax.eval_shape(lambda: apply_experts(*arguments, jnp.sin, backend="xla")).shape == (3, 64)
+    assert jax.eval_shape(lambda: apply_experts(*arguments, jnp.sin, backend="xla")).shape == (
+        3,
+        64,
+    )
 
 
 def test_a_score_that_only_xla_can_compute():
     rule = RoutingRule(lambda x: 2 + jnp.arctan(x))
-    with assume_h100(), pytest.raises(ValueError, match="cannot compute the score, which uses atan"):
+    with (
+        assume_h100(),
+        pytest.raises(ValueError, match="cannot compute the score, which uses atan"),
+    ):
         route(jnp.ones((3, 4)), 2, rule)
 
 
@@ -177,4 +185,6 @@ def test_an_activation_compiles_cleanly_in_both_passes(name):
     arguments = spec(4096, 256), spec(4096, 2, dtype=jnp.int32), random_experts(4, 256, 256)
     kernels = compile_for_h100(gradient, *arguments).kernels
     assert {"moe_up", "moe_activation_gradient"} <= {kernel.name for kernel in kernels}
-    assert [(k.name, k.spill_bytes, k.warnings) for k in kernels if k.spill_bytes or k.warnings] == []
+    assert [
+        (k.name, k.spill_bytes, k.warnings) for k in kernels if k.spill_bytes or k.warnings
+    ] == []

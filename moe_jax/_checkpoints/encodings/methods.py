@@ -40,7 +40,9 @@ class Quantization:
                 if settings.values.get(key):
                     raise settings.unsupported(key, "It takes only checkpoints without one.")
             is_modelopt = "quant_algo" in settings.values  # It has not always written its name.
-            method = METHODS["modelopt"] if is_modelopt else settings.choice("quant_method", METHODS)
+            method = (
+                METHODS["modelopt"] if is_modelopt else settings.choice("quant_method", METHODS)
+            )
             self._declared = functools.partial(method.rule, settings)
 
     def encoding_of(self, matrix: Stored) -> Encoding:
@@ -161,7 +163,9 @@ def _gptq(settings: Config, matrix: Stored) -> Encoding:
     if settings.flag("desc_act") and not settings.flag("static_groups") and integers.group:
         obstacle = _no_format(settings, "desc_act", "No weight format holds reordered groups.")
         integers = dataclasses.replace(integers, obstacle=obstacle)
-    return integers.gptq(is_v1=settings.choice("checkpoint_format", {"gptq": True, "gptq_v2": False}))
+    return integers.gptq(
+        is_v1=settings.choice("checkpoint_format", {"gptq": True, "gptq_v2": False})
+    )
 
 
 def _awq(settings: Config, _: Stored) -> Encoding:

@@ -6,15 +6,25 @@ from moe_jax._checkpoints.config import Config
 from moe_jax._checkpoints.families.traits import EXPERTS
 
 _FIRST = "first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"
-_STEP = "decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval", "moe_every_n_layer"
+_STEP = (
+    "decoder_sparse_step",
+    "interleave_moe_layer_step",
+    "moe_layer_interval",
+    "moe_every_n_layer",
+)
 _LISTS = "mlp_layer_types", "moe_layers", "moe_layers_enum", "is_moe_layer", "moe_layer_freq"
 _OTHERS = "mlp_only_layers", "moe_layer_end_index", "expert_layer_period", "expert_layer_offset"
 _SWITCHES = "enable_moe_block", "use_moe"
 _IS_SPARSE = {"dense": False, "sparse": True, "moe": True, "hash_moe": True, 0: False, 1: True}
 _DEFAULTS = {
-    **{"first_k_dense_replace": 0, "decoder_sparse_step": 1, "mlp_only_layers": []},
-    **{"moe_layer_end_index": -1, "expert_layer_period": 1, "expert_layer_offset": 0},
-    **{"moe_layer_freq": 1, "enable_moe_block": True},
+    "first_k_dense_replace": 0,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "moe_layer_end_index": -1,
+    "expert_layer_period": 1,
+    "expert_layer_offset": 0,
+    "moe_layer_freq": 1,
+    "enable_moe_block": True,
 }
 
 
@@ -23,7 +33,7 @@ def usual_layers(config: Config, count_key: str = "num_hidden_layers") -> list[b
     config = config.with_defaults(**_DEFAULTS)
     config.asked.update(_FIRST + _STEP + _LISTS + _OTHERS)
     count = config.count(count_key, "n_layers")
-    if not config.flag(*_SWITCHES) or any(config.values.get(key) == 0 for key in EXPERTS):
+    if not config.flag(*_SWITCHES):
         return [False] * count
     for key in _LISTS:
         if isinstance(config.values.get(key), list | str):
@@ -53,6 +63,12 @@ def _listed(config: Config, key: str, count: int) -> list[bool]:
         kinds = ", ".join(map(str, _IS_SPARSE))
         raise config.unsupported(key, f"Each of the {count} layers must be one of {kinds}.")
     return [_IS_SPARSE[entry] for entry in entries[:count]]
+
+
+def layers_unless_dense(config: Config) -> list[bool]:
+    """For families whose dense models have the same type, and at most one expert."""
+    has_experts = config.count(*EXPERTS, least=0) > 1
+    return [has_experts and is_sparse for is_sparse in usual_layers(config)]
 
 
 def layers_by_pattern(config: Config) -> list[bool]:

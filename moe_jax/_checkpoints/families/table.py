@@ -4,7 +4,11 @@ import functools
 
 from moe_jax._checkpoints.families import traits as t
 from moe_jax._checkpoints.families.family import Family
-from moe_jax._checkpoints.families.layers import layers_by_pattern, usual_layers
+from moe_jax._checkpoints.families.layers import (
+    layers_by_pattern,
+    layers_unless_dense,
+    usual_layers,
+)
 from moe_jax._checkpoints.layouts import (
     NUMBERED,
     Layout,
@@ -110,7 +114,9 @@ _MINIMAX_M3 = _BIASED_SIGMOID.but(
     activation=t.SHIFTED_SWIGLU,
     width=_WIDE,
     blocks=_SPARSE_OR_MLP,
-    tensors=fused("shared_experts.gate_up_proj.weight", "shared_experts.down_proj.weight", "shared_"),
+    tensors=fused(
+        "shared_experts.gate_up_proj.weight", "shared_experts.down_proj.weight", "shared_"
+    ),
 )
 _STEP = _BIASED_SIGMOID.but(
     t.SHARED_BY_SIZE,
@@ -209,7 +215,7 @@ FAMILIES = {
     "gpt_oss": _GPT_OSS,
     "granitemoe": _GRANITE,
     "granitemoe_swa": _GRANITE_SHARED.but(defaults={t.SHARED_SIZE[0]: 0}),
-    "granitemoehybrid": _GRANITE_SHARED,
+    "granitemoehybrid": _GRANITE_SHARED.but(layers=layers_unless_dense),
     "granitemoeshared": _GRANITE_SHARED,
     "hunyuan_v1_moe": Family(
         (t.SOFTMAX, t.ONE_SHARED), width=_WIDE, tensors=named("w_router", "gate.wg.weight")
@@ -225,6 +231,7 @@ FAMILIES = {
         (t.SOFTMAX, t.UNNORMALIZED),
         width=_WIDE,
         defaults={"expert_layer_period": 2, "expert_layer_offset": 1},
+        layers=layers_unless_dense,
         blocks=("feed_forward",),
     ),
     "jetmoe": _GRANITE.but(

@@ -46,7 +46,9 @@ _RESTATEMENTS: dict[tuple[str, ...], Callable[[Any, Arguments], bool]] = {
     ("moe_router_activation_func", "moe_router_activation"): _is_the("score"),
     ("moe_router_use_sigmoid",): lambda value, a: value == (a["score"] == "sigmoid"),
     ("topk_method",): _is_the_method,
-    ("use_routing_bias", "use_moe_router_bias", "use_expert_bias"): _is_the("use_selection_bias", 0),
+    ("use_routing_bias", "use_moe_router_bias", "use_expert_bias"): _is_the(
+        "use_selection_bias", 0
+    ),
     ("moe_router_enable_expert_bias", "moe_use_aux_free"): _is_the("use_selection_bias", False),
     ("use_grouped_topk",): lambda value, a: value or a.get("num_groups", 1) == 1,
     ("moe_intermediate_size", "expert_hidden_dim"): _is_the("intermediate_size"),
