@@ -80,8 +80,10 @@ def compressed_tensors_config(scheme):
 def compressed_tensors_model_config(model, **settings):
     """For a whole model, whose experts become linear layers under Mixtral's names."""
     for layer in model.model.layers:
-        expert = {name: linear(torch.ones(64, 64), torch.float32) for name in ("w1", "w2", "w3")}
-        experts = torch.nn.ModuleList([torch.nn.ModuleDict(expert)])
+        experts = torch.nn.ModuleList(
+            torch.nn.ModuleDict({f"w{i}": torch.nn.Linear(64, 64, bias=False) for i in (1, 2, 3)})
+            for _ in range(model.config.num_local_experts)
+        )
         layer.block_sparse_moe, layer.mlp = torch.nn.ModuleDict({"experts": experts}), None
     ct.apply_quantization_config(model, ct.QuantizationConfig(**settings))
     return _config_of(model)

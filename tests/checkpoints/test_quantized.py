@@ -11,6 +11,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import WeightFormat, dequantize, load_layer
+from tests.support.marks import slow_except
 
 from .tiny import FAMILIES, QUANTIZED, edit_json, edit_settings, edit_tensors, relative_error
 
@@ -46,6 +47,9 @@ FORMATS = {
     "modelopt_nvfp4_fused": WeightFormat("nvfp4"),
     "mxfp4": WeightFormat("mxfp4"),
 }
+# These differ from another only in what the test of `dequantize=True` covers too.
+ALIKE = {"compressed_int8", "compressed_mxfp4", "fp8_with_fp4_experts", "gptq_dynamic"}
+ALIKE |= {"gptq_gpt_oss", "gptq_int8", "modelopt_fp8_channel", "modelopt_mixed"}
 ONLY_AS_FLOATS = {"gptq_int2": "bits in .* is 2", "gptq_reordered": "desc_act in .* is true"}
 EVERY_CHECKPOINT = sorted(folder.name for folder in QUANTIZED.iterdir())
 
@@ -101,7 +105,7 @@ def test_modelopt_may_requantise_only_the_routed_experts_of_an_fp8_model(copy):
     np.testing.assert_array_equal(layer.w_router[...], 0.5)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", slow_except(FORMATS, *FORMATS.keys() - ALIKE))
 def test_has_the_values_that_the_library_reads(name):
     layer, expected = load_layer(QUANTIZED / name, 0), expected_of(name)
     assert_has_values_of(layer, name)

@@ -38,8 +38,8 @@ def test_a_list_with_a_progress_bar_opens_each_shard_once(monkeypatch, capsys):
         patch.setattr(Path, "open", count)
         layers = load_layers(TINY / "sharded")
     assert "2/2" in capsys.readouterr().err
-    assert {opened[shard] for shard in shards_of("model.layers.1.block_sparse_moe")} == {1}
-    assert max(opened.values()) == 1
+    needed = set().union(*(shards_of(f"model.layers.{i}.block_sparse_moe") for i in (0, 1)))
+    assert {shard: opened[shard] for shard in shards_of("") if opened[shard]} == dict.fromkeys(needed, 1)
     for number, layer in zip((0, 1), layers, strict=True):
         assert_same_layers(layer, load_layer(TINY / "original", number))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx, serialization
 
 import moe_jax
-from tests.stored.cases import FOLDER, SETTINGS, variables_of
+from tests.stored.cases import FOLDER, SETTINGS, inputs_for, variables_of
 
 
 def record(settings):
@@ -17,11 +17,16 @@ def record(settings):
     # A new layer's values of these have no effect, and so would not pin their meaning.
     if layer.use_selection_bias:
         layer.selection_bias[...] = jnp.array([-1.0, 0.0, 1.0])
+    for name in "router_norm_scale", "expert_scale", "latent_norm_scale", "output_norm_scale":
+        if (scale := getattr(layer, name)) is not None:
+            scale[...] = jnp.linspace(0.5, 2, scale.size, dtype=scale.dtype)
+    if layer.routing_table_size:
+        layer.routing_table[...] = layer.routing_table[::-1]
     if layer.weight_format and layer.weight_format.input_scale:
         for matrix, scale in (layer.w_gate, 0.003), (layer.w_up, 0.02), (layer.w_down, 0.001):
             matrix.input_scale[...] = jnp.array([scale, 3 * scale])
     x = jax.random.normal(jax.random.key(1), (4, layer.hidden_size), jnp.float32)
-    return {"variables": variables_of(layer), "x": x, "y": layer(x)}
+    return {"variables": variables_of(layer), "x": x, "y": layer(x, **inputs_for(settings))}
 
 
 if __name__ == "__main__":

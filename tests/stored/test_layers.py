@@ -5,10 +5,12 @@ import pytest
 from flax import nnx, serialization
 
 import moe_jax
-from tests.stored.cases import COLLECTIONS, FOLDER, SETTINGS, variables_of
+from tests.stored.cases import COLLECTIONS, FOLDER, SETTINGS, inputs_for, variables_of
 from tests.support.data import assert_close
+from tests.support.formats import OPTIONS
+from tests.support.marks import slow_except
 
-every_layer = pytest.mark.parametrize("name", SETTINGS)
+every_layer = pytest.mark.parametrize("name", slow_except(SETTINGS, *SETTINGS.keys() - OPTIONS))
 
 
 def read(name):
@@ -33,12 +35,13 @@ def test_opens_in_nnx(name):
         state = nnx.state(layer, COLLECTIONS[collection])
         nnx.replace_by_pure_dict(state, arrays)
         nnx.update(layer, state)
-    assert_close(nnx.jit(lambda layer: layer(x))(layer), y)
+    assert_close(nnx.jit(lambda layer: layer(x, **inputs_for(SETTINGS[name])))(layer), y)
 
 
 @every_layer
 def test_opens_in_linen(name):
     variables, x, y = read(name)
     module = moe_jax.linen.MoE(**SETTINGS[name], backend="reference")
-    assert layout(jax.eval_shape(module.init, jax.random.key(0), x)) == layout(variables)
-    assert_close(jax.jit(module.apply)(variables, x), y)
+    inputs = inputs_for(SETTINGS[name])
+    assert layout(jax.eval_shape(module.init, jax.random.key(0), x, **inputs)) == layout(variables)
+    assert_close(jax.jit(module.apply)(variables, x, **inputs), y)

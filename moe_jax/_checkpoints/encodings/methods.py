@@ -16,6 +16,7 @@ from moe_jax._checkpoints.encodings.base import Encoding
 from moe_jax._checkpoints.encodings.integers import Integers
 from moe_jax._checkpoints.files import Source, read_json
 from moe_jax._checkpoints.stored import Stored
+from moe_jax._checkpoints.tensors import FLOATS
 from moe_jax._quant.schemes import SCHEMES
 
 CODES = "weight", "weight_packed", "qweight", "blocks"  # What any method calls a matrix's codes.
@@ -50,6 +51,8 @@ class Quantization:
             return self._declared(matrix)
         if self._own_file is None:
             codes = matrix.tensor(*CODES)
+            if codes.dtype in FLOATS:  # It only has the name of codes.
+                raise matrix.block.weights.lacks([matrix.block.full_name(matrix.name)])
             raise ValueError(
                 f"{codes} is stored as {codes.dtype}, but config.json has no quantization_config "
                 f"to say how to read that, and there is no {_MODELOPT_FILE}."
