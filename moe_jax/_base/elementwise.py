@@ -33,11 +33,23 @@ def _integer_power(x: jax.Array, y: int) -> Any:
     return 1.0 / product if y < 0 else product
 
 
+def _power(x: jax.Array, y: Any) -> Any:
+    is_whole = isinstance(y, float) and y.is_integer()
+    return _integer_power(x, int(y)) if is_whole else jnp.exp(y * jnp.log(x))
+
+
+def _select(is_second: Any, first: Any, second: Any) -> Any:
+    """A choice among constants stays one, so that `_power` can see it."""
+    if isinstance(is_second, bool):
+        return second if is_second else first
+    return jnp.where(is_second, second, first)
+
+
 def _as_float(x: Any) -> Any:
-    return jnp.where(x, 1.0, 0.0) if jnp.result_type(x) == jnp.bool_ else x
+    return _select(x, 0.0, 1.0) if jnp.result_type(x) == jnp.bool_ else x
 
 
-# By the name of a JAX primitive.
+# By the name of a JAX primitive, or of a function that JAX keeps whole.
 _OPERATIONS: dict[str, Elementwise] = {
     **{name: getattr(lax, name) for name in ("erf", "exp", "log", "logistic", "sqrt", "tanh")},
     **{name: getattr(operator, name) for name in ("abs", "add", "mul", "neg", "sub")},
@@ -49,6 +61,7 @@ _OPERATIONS: dict[str, Elementwise] = {
     "convert_element_type": _as_float,
     "div": operator.truediv,
     "erfc": lambda x: 1.0 - lax.erf(x),
+    "exp_neg_sq": lambda x: jnp.exp(-x * x),  # In erf's slope, where JAX makes it of bits.
     "expm1": _expm1,
     "integer_pow": _integer_power,
     "log1p": _log1p,
@@ -57,8 +70,9 @@ _OPERATIONS: dict[str, Elementwise] = {
     "not": jnp.logical_not,
     "one_minus_square": lambda x: (1.0 + x) * (1.0 - x),
     "or": jnp.logical_or,
+    "pow": _power,
     "rsqrt": lambda x: 1.0 / lax.sqrt(x),
-    "select_n": lambda is_second, first, second: jnp.where(is_second, second, first),
+    "select_n": _select,
     "sign": lambda x: _as_float(x > 0.0) - _as_float(x < 0.0),
     "square": lambda x: x * x,
 }
@@ -89,11 +103,11 @@ def simplified(name: str, function: Elementwise, arguments: int) -> Elementwise:
     """Gives the list of `function`'s results. It is not meant to be differentiated."""
     traced = _trace(function, arguments, ())
     for equation in _equations(traced.jaxpr):
-        operation, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+        operation, dtype = _name_of(equation), equation.outvars[0].aval.dtype
         if operation not in (*_OPERATIONS, *_CALLS) or dtype not in (jnp.float32, jnp.bool_):
             raise ValueError(
                 f"The kernels cannot compute {name}, which uses {operation} to get {dtype}. They "
-                "have float32 arithmetic, comparisons, where, whole powers, sqrt, exp, log, tanh "
+                "have float32 arithmetic, comparisons, where, powers, sqrt, exp, log, tanh "
                 "and erf, and what jax.nn makes of those. Rewrite it, or pass backend='xla'."
             )
     return lambda *arrays: _evaluate(traced, arrays)
@@ -107,11 +121,18 @@ def _trace(function: Elementwise, arguments: int, shape: tuple[int, ...]) -> Any
         return jax.make_jaxpr(lambda *arrays: function(*arrays))(*shapes)
 
 
+def _name_of(equation: Any) -> str:
+    called = equation.params.get("call_jaxpr")
+    is_known = called and called.jaxpr.debug_info.func_name == "exp_neg_sq"
+    return "exp_neg_sq" if is_known else equation.primitive.name
+
+
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+        if _name_of(equation) not in _OPERATIONS:
+            for inner in jaxprs_in_params(equation.params):
+                yield from _equations(inner)
 
 
 def _evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -125,7 +146,7 @@ def _evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
         return values[atom]
 
     for equation in jaxpr.eqns:
-        name, parameters = equation.primitive.name, equation.params
+        name, parameters = _name_of(equation), equation.params
         operands = list(map(value_of, equation.invars))
         if name in _CALLS:
             results = _evaluate(parameters.get("jaxpr") or parameters["call_jaxpr"], operands)

@@ -1,6 +1,7 @@
 """The tensors of one MoE block."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 
 from moe_jax._checkpoints.families.family import Family
@@ -9,11 +10,7 @@ from moe_jax._checkpoints.layouts import Layout, Layouts
 from moe_jax._checkpoints.tensors import Tensor, Weights
 
 # A language model, one without its head, and the ways in which other models nest one.
-_ROOTS = (
-    *("model.", "", "language_model.model.", "model.language_model.", "language_model."),
-    *("backbone.", "transformer.", "thinker.model.", "model.llm.", "model.decoder."),
-    "language_model.backbone.",
-)
+_ROOT = r"(?:(?:model|language_model|llm|backbone|transformer|thinker|decoder)\.)*"
 
 
 class Block:
@@ -21,11 +18,12 @@ class Block:
 
     def __init__(self, weights: Weights, family: Family, layer_names: Sequence[str]) -> None:
         self.weights, self.family = weights, family
-        layers = [root + name for root in _ROOTS for name in layer_names]
         beside = {each.name[1:].split(".")[0] for each in family.layouts if each.name[0] == "/"}
-        places = tuple(f"{layer}{part}." for layer in layers for part in (*family.blocks, *beside))
-        self._names = {name for name in weights.names if name.startswith(places)}
-        self._layer = self._only(layers)
+        layers, parts = "|".join(map(re.escape, layer_names)), "|".join({*family.blocks, *beside})
+        matches = map(re.compile(rf"({_ROOT}(?:{layers}))(?:{parts})\.").match, weights.names)
+        prefixes = {match.string: match[1] for match in matches if match}
+        self._names = prefixes.keys()
+        self._layer = self._only(sorted({*prefixes.values()}) or [f"model.{layer_names[0]}"])
         self._block = self._only([f"{self._layer}{block}." for block in family.blocks] or [""])
         self._unused = set(self._names)
         self.factors: dict[tuple[str, int], float] = {}  # Those written, by tensor and place.

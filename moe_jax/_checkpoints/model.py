@@ -64,7 +64,9 @@ class Model:
         arguments = self.arguments(layer)
         if fixed := sorted(settings.keys() & {*arguments, "weight_format", "param_dtype"}):
             raise TypeError(f"The checkpoint decides {fixed[0]}, so load_layer does not take it.")
-        return nnx.eval_shape(lambda: MoE(**arguments, **settings, rngs=nnx.Rngs(0)))
+        quick_to_trace = dict.fromkeys(["kernel_init", "router_init"], nnx.initializers.zeros)
+        arguments |= {**quick_to_trace, **settings}
+        return nnx.eval_shape(lambda: MoE(**arguments, rngs=nnx.Rngs(0)))
 
     @functools.cached_property
     def _prediction_layers(self) -> range:

@@ -39,7 +39,9 @@ def test_a_list_with_a_progress_bar_opens_each_shard_once(monkeypatch, capsys):
         layers = load_layers(TINY / "sharded")
     assert "2/2" in capsys.readouterr().err
     needed = set().union(*(shards_of(f"model.layers.{i}.block_sparse_moe") for i in (0, 1)))
-    assert {shard: opened[shard] for shard in shards_of("") if opened[shard]} == dict.fromkeys(needed, 1)
+    assert {shard: opened[shard] for shard in shards_of("") if opened[shard]} == dict.fromkeys(
+        needed, 1
+    )
     for number, layer in zip((0, 1), layers, strict=True):
         assert_same_layers(layer, load_layer(TINY / "original", number))
 
@@ -53,7 +55,7 @@ def through(layer, x):
 @pytest.mark.parametrize("axis_type", slow_except([None, "Auto", "Explicit"], None))
 @pytest.mark.parametrize("is_quantized", slow_except([False, True], False))
 def test_stacked_for_scan(copy, axis_type, is_quantized):
-    folder = copy(QUANTIZED / "compressed_mixed" if is_quantized else FAMILIES / "mixtral/fused")
+    folder = copy(QUANTIZED / "gptq_dynamic" if is_quantized else FAMILIES / "mixtral/fused")
     if is_quantized:
         edit_settings(folder, {"num_hidden_layers": 2})
         with edit_tensors(folder) as tensors:

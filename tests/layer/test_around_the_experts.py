@@ -15,7 +15,7 @@ from tests.stored.cases import variables_of
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import assert_close, normal
 from tests.support.meshes import make_mesh, roles_of
-from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON_CARD, on
+from tests.support.targets import CARD, TRITON_CARD, XLA_SLOW, on
 
 SIZES = 96, 64, 4, 2
 EVERYTHING = {
@@ -57,7 +57,7 @@ def value_and_gradients(layer, x):
         y, aux = layer(x, **INPUTS, return_aux=True)
         return (y * X).sum() + aux.load_balance_loss, y
 
-    (_, y), gradients = nnx.value_and_grad(loss, (0, 1), has_aux=True)(layer, x)
+    (_, y), gradients = nnx.value_and_grad(loss, argnums=(0, 1), has_aux=True)(layer, x)
     return y, gradients
 
 
@@ -91,17 +91,21 @@ def test_follows_the_formulas_in_both_modules():
         each = layer.activation(latent @ p["w_gate"], latent @ p["w_up"]) @ p["w_down"]
         total = jnp.einsum("te,eth->th", weights, jnp.concat([each, jnp.stack([latent] * 2)]))
         shared = 0.5 * jax.nn.softplus(x @ p["shared_w_up"]) @ p["shared_w_down"]
-        return normed(normed(total, "latent") @ p["w_latent_out"] + shared + p["b_output"], "output")
+        return normed(
+            normed(total, "latent") @ p["w_latent_out"] + shared + p["b_output"], "output"
+        )
 
     expected = formulas(X[MASK], INPUTS["router_input"][MASK], table[INPUTS["token_ids"][MASK]])
     y = jax.jit(lambda layer: layer(X, **INPUTS))(layer)
     assert_close(y[MASK], expected)
     assert not y[~MASK].any()
     linen = moe_jax.linen.MoE(*SIZES, **EVERYTHING)
-    assert_close(jax.jit(lambda variables: linen.apply(variables, X, **INPUTS))(variables_of(layer)), y)
+    assert_close(
+        jax.jit(lambda variables: linen.apply(variables, X, **INPUTS))(variables_of(layer)), y
+    )
 
 
-@on(pytest.param("xla", marks=pytest.mark.slow), INTERPRETED_SLOW, CARD, TRITON_CARD)
+@on(XLA_SLOW, CARD, TRITON_CARD)
 def test_gradients_on_each_back_end(backend):
     actual = value_and_gradients(build(backend=backend, dtype=jnp.bfloat16), X)
     assert_all_close(actual, by_the_reference(), 2e-2)
@@ -112,7 +116,10 @@ def test_gradients_on_each_back_end(backend):
     ("axis_type", "sizes"), [("Auto", {"expert": 2, "tensor": 2}), ("Explicit", {"fsdp": 2})]
 )
 def test_on_a_mesh(axis_type, sizes):
-    expected, mesh = by_the_reference(), make_mesh(getattr(jax.sharding.AxisType, axis_type), **sizes)
+    expected, mesh = (
+        by_the_reference(),
+        make_mesh(getattr(jax.sharding.AxisType, axis_type), **sizes),
+    )
     with jax.set_mesh(mesh):
         layer = build(parallel=moe_jax.Parallel(**roles_of(mesh)))
         actual = value_and_gradients(layer, np.asarray(X))

@@ -30,6 +30,7 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists
 
 CARD = pytest.param("hopper", marks=pytest.mark.gpu)
 TRITON_CARD = pytest.param("triton", marks=pytest.mark.gpu)
+XLA_SLOW = pytest.param("xla", marks=pytest.mark.slow)
 INTERPRETED_SLOW = pytest.param("interpreted", marks=pytest.mark.slow)
 TRITON_INTERPRETED = pytest.param("triton_interpreted", marks=needs_triton)
 TRITON_SLOW = pytest.param("triton_interpreted", marks=[needs_triton, pytest.mark.slow])

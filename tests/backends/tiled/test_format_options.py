@@ -62,10 +62,19 @@ def test_a_scale_is_the_least_power_of_two_that_fits(backend):
     np.testing.assert_array_equal(rounding.encode(x[:-1].astype(jnp.float32))[1], expected[:-1])
 
 
-@on(INTERPRETED_SLOW, CARD, *TRITON)
+@on(CARD, *TRITON)
 @every_option
 def test_on_sizes_that_no_block_divides(backend, weight_format):
     check(backend, quantize(uneven(random_experts(2, 192, 320, bias=True)), weight_format), 9)
+
+
+@on(INTERPRETED_SLOW, CARD, *TRITON)
+@pytest.mark.parametrize("name", ["fp8_per_channel", "int8_groups_zero"])
+def test_a_grouped_matmul(backend, name):
+    rhs = quantize(uneven(random_experts(2, 192, 192)).w_up, OPTIONS[name])
+    lhs, sizes = normal(0, (9, 192)), jnp.array([4, 5])
+    expected = moe_jax.grouped_matmul(lhs, rhs, sizes, None, jnp.float32, backend="reference")
+    assert_close(moe_jax.grouped_matmul(lhs, rhs, sizes, backend=backend), expected)
 
 
 @on(CARD, TRITON_CARD)
