@@ -20,12 +20,12 @@ SYMBOLS, LENGTH, PERIOD, BATCH, WIDTH = 32, 24, 4, 32, 64
 
 
 class Block(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
+    def __init__(self, rngs: nnx.Rngs, parallel: moe_jax.Parallel | None = None) -> None:
         self.attention_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.attention = nnx.MultiHeadAttention(4, WIDTH, decode=False, rngs=rngs)
         self.moe_norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.moe = moe_jax.MoE(
-            WIDTH, 64, num_experts=8, top_k=2, use_selection_bias=True, rngs=rngs
+            WIDTH, 64, num_experts=8, top_k=2, use_selection_bias=True, parallel=parallel, rngs=rngs
         )
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, moe_jax.Aux]:
@@ -35,10 +35,10 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
+    def __init__(self, rngs: nnx.Rngs, parallel: moe_jax.Parallel | None = None) -> None:
         self.symbols = nnx.Embed(SYMBOLS, WIDTH, rngs=rngs)
         self.positions = nnx.Embed(LENGTH, WIDTH, rngs=rngs)
-        self.blocks = nnx.List([Block(rngs) for _ in range(2)])
+        self.blocks = nnx.List([Block(rngs, parallel) for _ in range(2)])
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
 
     def __call__(self, symbols: jax.Array) -> tuple[jax.Array, list[moe_jax.Aux]]:

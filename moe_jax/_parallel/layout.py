@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 
@@ -90,6 +91,17 @@ class Layout:
     @property
     def token_axes(self) -> Axes:
         return self.axes(*TOKEN_ROLES)
+
+    def expert_groups(self) -> np.ndarray:
+        """The devices that exchange tokens, by [exchange, rank].
+
+        Tracing hides those of an ambient mesh. Then all the devices count as one exchange.
+        """
+        if not isinstance(mesh := self.parallel.mesh, Mesh):
+            return np.array([jax.devices()])
+        axes = [mesh.axis_names.index(name) for name in self.expert_axes]
+        last = np.moveaxis(mesh.devices, axes, range(-len(axes), 0))
+        return last.reshape(-1, self.size(self.expert_axes))
 
     def size(self, axes: Axes) -> int:
         return math.prod(self.mesh.shape[name] for name in axes)

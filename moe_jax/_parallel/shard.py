@@ -142,6 +142,7 @@ def _apply_on_shard(
     traffic = exchange.traffic(routed)
     logging.getLogger("moe_jax").info(explanation(parallel, traffic))
     strategy = STRATEGIES[choose_strategy(parallel.dispatch, traffic)[0]]
+    strategy.check(layout.expert_groups())
     y = strategy.run(exchange, routed, vary_like(experts, routed))
     if varying_axes(y) & set(tensor):  # The tokens were equal along it, but not typed so.
         y = lax.psum(jnp.where(lax.axis_index(tensor) == 0, y, 0), tensor)

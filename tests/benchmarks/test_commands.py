@@ -73,7 +73,8 @@ def test_the_console_command_is_not_hidden_by_a_users_own_benchmarks(tmp_path):
 def test_the_guides_examples_run(tmp_path):
     text = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-    command = """moe-jax() { "$PYTHON" -c 'from moe_jax._benchmarking.command import main; main()' "$@"; }"""
+    console = "from moe_jax._benchmarking.command import main; main()"
+    command = f"""moe-jax() {{ "$PYTHON" -c '{console}' "$@"; }}"""
     variables = {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     script = "\n".join([command, *blocks])
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | variables, check=True)

@@ -210,3 +210,12 @@ def test_offsets_past_two_to_the_31(backend):
     y = moe_jax.apply_experts(x, ids, weights, experts, backend=backend)
     last = x[-64:].astype(jnp.float32), ids[-64:], weights[-64:]
     assert_close(y[-64:], moe_jax.apply_experts(*last, experts, backend="reference"))
+
+
+@on("interpreted", CARD)
+@pytest.mark.parametrize(
+    "sizes", slow_except([(1, 96), (9, 96), (60, 200), (300, 96)], (9, 96)), ids=str
+)
+def test_an_inner_width_that_is_no_multiple_of_64(backend, sizes):
+    tokens, inner = sizes
+    check_shape(backend, tokens, 2, 2, 128, inner)

@@ -10,7 +10,15 @@ import pytest
 import moe_jax
 from moe_jax._experts.activations import ACTIVATIONS, resolve_activation
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.targets import CARD, TRITON, TRITON_CARD, on, on_kernels, slowly_interpreted
+from tests.support.targets import (
+    CARD,
+    INTERPRETED_SLOW,
+    TRITON,
+    TRITON_CARD,
+    on,
+    on_kernels,
+    slowly_interpreted,
+)
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "activation", "weight_input"))
@@ -51,6 +59,13 @@ def test_in_float32(backend, weight_input):
     experts = random_experts(5, dtype=jnp.float32, bias=True)
     x = normal(0, (9, 64), jnp.float32)
     check(backend, x, *random_routes(9, 4, 2), experts, weight_input=weight_input)
+
+
+@on(INTERPRETED_SLOW, CARD)
+def test_an_inner_width_that_is_no_multiple_of_64(backend):
+    check(
+        backend, normal(0, (9, 64)), *random_routes(9, 2, 2), random_experts(2, 64, 96, bias=True)
+    )
 
 
 @slowly_interpreted

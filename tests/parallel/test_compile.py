@@ -1,17 +1,20 @@
 """Compiled for many H100s, with the kernels inside: the collectives, and the scratch memory."""
 
 import collections
+import dataclasses
 import functools
 import math
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import moe_jax
 from moe_jax._parallel.layout import Layout
 from tests.support.compiler import absent_h100s, compile_for_h100, spec
+from tests.support.data import random_routes
 from tests.support.meshes import STRATEGIES, make_mesh, roles_of
 
 pytestmark = pytest.mark.compile
@@ -82,21 +85,21 @@ def rows_moved(report):
     return dict(found)
 
 
-# x goes out and y comes back, then dy and dx do. `ring` visits three peers, and sends x again
-# for the backward pass. The tensor axis adds up y and dx.
+# x goes out and y comes back, then dy and dx do; `ring` does that for three peers. The tensor axis
+# adds up y and dx, beside the experts.
 @pytest.mark.parametrize(
     ("dispatch", "expected"),
     [
-        ("ragged", {"ragged-all-to-all": 4, "all-gather": 0}),
+        ("ragged", {"ragged-all-to-all": 4, "all-to-all": 0}),
         ("all_to_all", {"all-to-all": 4}),
-        ("ring", {"collective-permute": 15}),
+        ("ring", {"collective-permute": 12}),
         ("all_gather", {"all-gather": 2, "reduce-scatter": 2}),
     ],
 )
 @slow
 def test_a_training_step_has_just_these_collectives(dispatch, expected):
     report = compile_layer(train, dispatch, SMALL, TOKENS, expert=4, tensor=2)
-    assert rows_moved(report) == expected | {"all-reduce": 2}
+    assert rows_moved(report) == expected | {"all-reduce": 2 * 4}
     assert {"moe_up", "moe_weight_gradient"} < {kernel.name for kernel in report.kernels}
 
 
@@ -130,8 +133,42 @@ def test_a_training_steps_scratch_does_not_grow_with_the_ranks():
     assert scratch(train, "auto", 128) < 1.2 * scratch(train, "auto", 32)
 
 
+@slow
+@pytest.mark.parametrize("ranks", [32, 64])
+def test_auto_sends_little_more_than_the_live_rows(ranks):
+    """Later rounds lie in a loop, outside the entry computation, and uniform routing needs none."""
+    report = deepseek(forward, "auto", ranks)
+    entry = dataclasses.replace(report, hlo=report.hlo[report.hlo.index("\nENTRY") :])
+    assert "ragged-all-to-all" not in report.hlo
+    sent = sum(
+        math.prod(shape) * int(re.search(r"\d+", dtype)[0]) // 8
+        for _, dtype, shape in arrays_moved(entry)
+    )
+    owners = random_routes(4096, 256, 8)[0] // (256 // ranks)
+    live_rows = (owners[..., None] == np.arange(ranks)).any(1).sum()
+    ratio = sent / (live_rows * (2 * 2 * 7168 + 8 * 8))
+    print(f"{ranks} ranks: {ratio:.3f} times the bytes of ragged")
+    assert 1 < ratio <= 1.3
+
+
+@slow
+@pytest.mark.parametrize(("step", "tokens"), [(forward, 1), (forward, 4096), (train, 4096)])
+def test_a_shard_of_96_stays_on_the_kernels(step, tokens):
+    report = compile_layer(step, "auto", (128, 8, 2048, 768), tokens, tensor=8)
+    assert {"moe_up", "moe_down"} < {kernel.name for kernel in report.kernels}
+    assert [
+        (k.name, k.spill_bytes, k.warnings) for k in report.kernels if k.spill_bytes or k.warnings
+    ] == []
+    assert {kind for kind, _, _ in arrays_moved(report)} == {"all-reduce"}
+    assert step is train or " pad(" not in report.hlo
+
+
 @functools.cache
+def deepseek(step, dispatch, ranks):
+    return compile_layer(step, dispatch, DEEPSEEK, 4096, expert=ranks)
+
+
 def scratch(step, dispatch, ranks):
-    nbytes = compile_layer(step, dispatch, DEEPSEEK, 4096, expert=ranks).scratch_bytes
+    nbytes = deepseek(step, dispatch, ranks).scratch_bytes
     print(f"{step.__name__}, {dispatch}, {ranks} ranks: {nbytes / 1e9:.2f} GB")
     return nbytes

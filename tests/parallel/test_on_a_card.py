@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import moe_jax
@@ -9,9 +10,10 @@ from moe_jax._backends.base import Routed
 from moe_jax._backends.staging import Target
 from moe_jax._experts.activations import resolve_activation
 from moe_jax._ops.apply_experts import Pipeline
+from tests.parallel.test_tensor_axis import ONE_HOT, cancelling
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.meshes import STRATEGIES, make_mesh
-from tests.support.targets import CARD, TRITON, TRITON_CARD, on
+from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, TRITON_CARD, on
 
 
 @on(CARD, TRITON_CARD)
@@ -56,3 +58,19 @@ def test_the_shares_of_eight_ranks_add_up_to_the_layer(backend):
         x.astype(jnp.float32), ids, weights, experts, backend="reference"
     )
     assert_close(total, expected, 5e-3)
+
+
+@on(INTERPRETED_SLOW, CARD, *TRITON)
+def test_the_kernels_leave_a_shards_sums_unrounded(backend):
+    """Most pairs have no expert, so the bound on them shrinks the sorted buffer too."""
+    whole, ids = cancelling(), np.full((2, 200), -1, np.int32)
+    ids[:, 0] = 1, 0
+    half = moe_jax.Experts(None, whole.w_up[..., :64], whole.w_down[:, :64])
+    pipeline = Pipeline(resolve_activation("identity"), False, Target.of(backend))
+
+    def part(x):
+        return pipeline(Routed(x, ids, None), half, 0.005, 2, jnp.dtype(jnp.bfloat16))
+
+    x = ONE_HOT.astype(jnp.float32)
+    y, pull_back = jax.vjp(part, x)
+    np.testing.assert_array_equal([part(x), y, *pull_back(x)], [257 * x] * 3)

@@ -1,6 +1,7 @@
 """The benchmarks as commands: in one process, and in two that talk over loopback."""
 
 import json
+import re
 
 import pytest
 
@@ -37,3 +38,20 @@ def test_the_dispatch_benchmark_in_two_processes(tmp_path):
 def test_training_in_two_processes():
     output = in_two_processes("layer", "--ep=2", "--tp=2", "--train", "--dispatch=ragged")
     assert "passed" in output
+
+
+@pytest.mark.slow
+def test_the_example_resumes_on_another_mesh_with_the_same_loss(tmp_path):
+    def losses(*mesh):
+        flags = f"--folder={tmp_path}", "--until=5", "--save_every=3", "--processes=2", *mesh
+        command = "-m", "examples.train_sharded", f"--coordinator={processes.free_address()}"
+        started = [
+            processes.launch(*command, *flags, f"--process_id={i}", JAX_NUM_CPU_DEVICES="2")
+            for i in range(2)
+        ]
+        lines = re.findall(r"step +(\d+) +loss (\S+)", processes.outputs_of(started)[0][0])
+        return {int(step): float(loss) for step, loss in lines}
+
+    stopped, resumed = losses("--fsdp=2", "--expert=2"), losses("--expert=4")
+    assert stopped[4] < stopped[0]
+    assert resumed == pytest.approx({step: stopped[step] for step in (3, 4)}, abs=1e-4)

@@ -1,10 +1,12 @@
+import contextlib
 import functools
+import types
 
 import jax
 import numpy as np
 import pytest
 
-from moe_jax._parallel.dispatch.ragged_collective import ragged_all_to_all
+from moe_jax._parallel.dispatch.ragged_collective import check_devices, ragged_all_to_all
 from tests.support.meshes import make_mesh
 
 
@@ -36,3 +38,21 @@ def test_a_hosts_gpus_send_enough_slices_to_fill_the_card():
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     (call,) = (line for line in text.splitlines() if "custom_call @ragged_all_to_all" in line)
     assert call.count("tensor<128xi32>") == 4
+
+
+@pytest.mark.parametrize(
+    ("processes", "hosts", "is_refused"),
+    [
+        ([0, 0], [0, 0], False),
+        ([0, 1], [0, 0], jax.__version_info__ < (0, 12)),
+        ([0, 1], [0, 1], True),
+    ],
+)
+def test_gpus_that_xla_cannot_serve_are_refused(processes, hosts, is_refused):
+    gpus = [
+        types.SimpleNamespace(platform="gpu", process_index=process, slice_index=host)
+        for process, host in zip(processes, hosts, strict=True)
+    ]
+    with pytest.raises(ValueError, match="needs") if is_refused else contextlib.nullcontext():
+        check_devices(np.array([gpus]))
+    check_devices(np.array([gpus]).T)  # No exchange leaves its own device.

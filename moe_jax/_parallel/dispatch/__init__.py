@@ -7,7 +7,14 @@ import jax
 import numpy as np
 
 from moe_jax._backends.base import Routed
-from moe_jax._parallel.dispatch import all_gather, all_to_all, fitted, ragged, ring
+from moe_jax._parallel.dispatch import (
+    all_gather,
+    all_to_all,
+    fitted,
+    ragged,
+    ragged_collective,
+    ring,
+)
 from moe_jax._parallel.dispatch.exchange import Exchange, Traffic
 
 _DECODE_TOKENS = 1024  # On all ranks together.
@@ -22,16 +29,18 @@ class Strategy(NamedTuple):
       rows_sent: Gives the rows that a rank sends to the others, from those that are needed, which
         it takes by [sender, receiver].
       returns_sums: Whether results come back in float32.
+      check: Raises if it cannot run among these devices, which it takes by [exchange, rank].
     """
 
     run: Callable[[Exchange, Routed, Any], jax.Array]
     rows_sent: Callable[[Traffic, np.ndarray], float] = fitted.rows_sent
     returns_sums: bool = False
+    check: Callable[[np.ndarray], None] = lambda devices: None
 
 
 STRATEGIES = {
     "all_to_all": Strategy(all_to_all.run),
-    "ragged": Strategy(ragged.run, ragged.rows_sent),
+    "ragged": Strategy(ragged.run, ragged.rows_sent, check=ragged_collective.check_devices),
     "ring": Strategy(ring.run),
     "all_gather": Strategy(all_gather.run, all_gather.rows_sent, returns_sums=True),
 }

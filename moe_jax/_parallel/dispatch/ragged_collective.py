@@ -1,9 +1,11 @@
 """`lax.ragged_all_to_all`, with a stand-in for the CPU, where XLA lacks it."""
 
 import math
+import os
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from moe_jax._base.indexing import take
@@ -12,6 +14,27 @@ from pallas_kernels.contract import vary_like
 # Among up to eight GPUs of a host, XLA copies each slice with one small block, at about 5 GB/s.
 # So a peer's rows go in many slices, for about a block on each SM.
 _HOST_RANKS, _BLOCKS = 8, 128
+_SEND_RECV_FLAG = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
+
+
+def check_devices(groups: np.ndarray) -> None:
+    """Raises where XLA would stop or hang. Each row has the devices of one exchange."""
+    if groups.flat[0].platform != "gpu" or not _spans(groups, "process_index"):
+        return
+    # NCCL_HOSTID overrides NCCL's idea of a host, and hides the real one from us.
+    if not (_spans(groups, "slice_index") or os.environ.get("NCCL_HOSTID")):
+        needs = None if jax.__version_info__ >= (0, 12) else "between processes needs JAX 0.12"
+    elif jax.__version_info__ < (0, 12):
+        has_flag = _SEND_RECV_FLAG in os.environ.get("XLA_FLAGS", "")
+        needs = None if has_flag else f"between hosts needs {_SEND_RECV_FLAG} in XLA_FLAGS"
+    else:
+        needs = "needs the expert axis within one host, on this version of JAX"
+    if needs:
+        raise ValueError(f"dispatch='ragged' {needs}. dispatch='auto' works anywhere.")
+
+
+def _spans(groups: np.ndarray, attribute: str) -> bool:
+    return any(len({getattr(device, attribute, 0) for device in group}) > 1 for group in groups)
 
 
 def ragged_all_to_all(
