@@ -1,7 +1,6 @@
 """Compiled for many H100s, with the kernels inside: the collectives, and the scratch memory."""
 
 import collections
-import dataclasses
 import functools
 import math
 import re
@@ -12,6 +11,8 @@ import numpy as np
 import pytest
 
 import moe_jax
+from moe_jax._parallel.dispatch import fitted
+from moe_jax._parallel.dispatch.exchange import Traffic
 from moe_jax._parallel.layout import Layout
 from tests.support.compiler import absent_h100s, compile_for_h100, spec
 from tests.support.data import random_routes
@@ -65,8 +66,14 @@ def compile_layer(step, dispatch, shape, tokens, weight_format=None, **sizes):
 
 
 def arrays_moved(report):
-    """The kind of collective, dtype and shape of each array that one returns."""
-    for types, kind in re.findall(rf"= (.+?) ({_KINDS})(?:-start)?\(", report.hlo):
+    """The kind of collective, dtype and shape of each array that one returns.
+
+    Later rounds lie in a loop, and are left out: uniform routing needs none.
+    """
+    *others, entry = re.split(r"\n(?=%|ENTRY)", report.hlo)
+    called = set(re.findall(r"async-start\(.*calls=(%[\w.-]+)", entry))
+    hlo = entry + "".join(part for part in others if part.split()[0] in called)
+    for types, kind in re.findall(rf"= (.+?) ({_KINDS})(?:-start)?\(", hlo):
         # An asynchronous one has the type ((operands), results).
         results = re.split(r"\), ", types, maxsplit=1)[1] if types.startswith("((") else types
         for dtype, sizes in re.findall(r"(\w+)\[([\d,]+)\]", results):
@@ -74,12 +81,12 @@ def arrays_moved(report):
 
 
 def rows_moved(report):
-    """How many arrays of rows each kind of collective moves. XLA may flatten an all-reduce's."""
+    """How many arrays of rows each kind of collective moves. For an all-reduce, how many rows."""
     found = collections.Counter()
     for kind, _, shape in arrays_moved(report):
         assert len(shape) <= 2, f"{kind} moves the experts' weights"
         if kind == "all-reduce":
-            found[kind] += math.prod(shape) // (TOKENS * HIDDEN)
+            found[kind] += math.prod(shape) // HIDDEN
         else:
             found[kind] += shape[-1] == HIDDEN
     return dict(found)
@@ -99,7 +106,8 @@ def rows_moved(report):
 @slow
 def test_a_training_step_has_just_these_collectives(dispatch, expected):
     report = compile_layer(train, dispatch, SMALL, TOKENS, expert=4, tensor=2)
-    assert rows_moved(report) == expected | {"all-reduce": 2 * 4}
+    rows = TOKENS if dispatch == "all_gather" else fitted.rooms(Traffic(4, 4, TOKENS, 2))[0].rows
+    assert rows_moved(report) == expected | {"all-reduce": 2 * 4 * rows}
     assert {"moe_up", "moe_weight_gradient"} < {kernel.name for kernel in report.kernels}
 
 
@@ -136,13 +144,11 @@ def test_a_training_steps_scratch_does_not_grow_with_the_ranks():
 @slow
 @pytest.mark.parametrize("ranks", [32, 64])
 def test_auto_sends_little_more_than_the_live_rows(ranks):
-    """Later rounds lie in a loop, outside the entry computation, and uniform routing needs none."""
     report = deepseek(forward, "auto", ranks)
-    entry = dataclasses.replace(report, hlo=report.hlo[report.hlo.index("\nENTRY") :])
     assert "ragged-all-to-all" not in report.hlo
     sent = sum(
         math.prod(shape) * int(re.search(r"\d+", dtype)[0]) // 8
-        for _, dtype, shape in arrays_moved(entry)
+        for _, dtype, shape in arrays_moved(report)
     )
     owners = random_routes(4096, 256, 8)[0] // (256 // ranks)
     live_rows = (owners[..., None] == np.arange(ranks)).any(1).sum()
