@@ -27,7 +27,7 @@ from tests.support.marks import slow_except
 # Blocks that need more than a CPU, or whose results are checked further, and the test of each.
 RUN_ELSEWHERE = {
     ("docs/benchmarks.md", "sh"): "tests/benchmarks/test_commands.py",
-    ("docs/checkpoints.md", "python"): "tests/checkpoints/test_real_granite.py",
+    ("docs/checkpoints.md", "python"): "tests/checkpoints/test_guide.py",
     ("docs/porting.md", "python"): "tests/checkpoints/test_porting.py",
     ("docs/tuning.md", "python"): "tests/tuning/test_tuner.py",
 }

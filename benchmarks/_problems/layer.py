@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ class Workload:
         return FORMATS.get(self.dtype_name)
 
     @property
-    def activation(self) -> str | moe_jax.ClampedSwiGLU:
+    def activation(self) -> str | Callable[..., jax.Array]:
         return instruments.ACTIVATIONS[self.activation_name]
 
     @property

@@ -142,7 +142,7 @@ def _evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
 
     def value_of(atom: Any) -> Any:
         if isinstance(atom, Literal):
-            return bool(atom.val) if atom.aval.dtype == jnp.bool_ else float(atom.val)
+            return bool(atom.val) if jnp.result_type(atom.val) == jnp.bool_ else float(atom.val)
         return values[atom]
 
     for equation in jaxpr.eqns:

@@ -1,6 +1,7 @@
 """Fills a layer from a checkpoint, one matrix at a time so that little else is held."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,6 @@ from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import DTYPES
 from moe_jax._experts.weights import MATRICES
 from moe_jax._layer.convert import metadata_for
-from moe_jax._layer.nnx_module import MoE
 from moe_jax._layer.settings import layout_of
 from moe_jax._layer.variables import QuantizedWeight
 from moe_jax._quant.array import QuantizedArray, pack_matrix
@@ -28,7 +28,7 @@ _pack = jax.jit(pack_matrix, static_argnums=1)
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    module: MoE  # Its parameters are only shapes at first.
+    module: Any  # A `MoE`, whose parameters are only shapes at first.
     contents: Contents
     dtype: DTypeLike | None
     dequantize: bool
@@ -57,7 +57,7 @@ class Reader:
 
     def _format_of(self, matrix: Stored) -> WeightFormat | None:
         encoding = None if self.dequantize else self.contents.encoding_of(matrix)
-        return encoding and encoding.format_for(matrix)
+        return encoding.format_for(matrix) if encoding else None
 
     def _check_formats(self, first: Stored, matrices: list[Stored]) -> None:
         def described(matrix: Stored) -> str:

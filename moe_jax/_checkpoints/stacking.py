@@ -32,7 +32,7 @@ def stack_layers(modules: Iterable[MoE], numbers: Sequence[int]) -> MoE:
             first_kind, shardings = kind, tuple(map(_with_layer_axis, arrays))
             start = jax.jit(_repeated, static_argnums=1, out_shardings=shardings)
             put = jax.jit(_put, donate_argnums=0, out_shardings=shardings)
-            stacks = start(arrays, len(numbers))
+            stacks = jax.block_until_ready(start(arrays, len(numbers)))
         elif kind == first_kind:
             stacks = jax.block_until_ready(put(stacks, arrays, index))
         else:
@@ -40,6 +40,8 @@ def stack_layers(modules: Iterable[MoE], numbers: Sequence[int]) -> MoE:
                 f"Layers {numbers[0]} and {layer} cannot be stacked, as they are stored in other "
                 f"formats or dtypes. {_ADVICE} Or pass dequantize=True and a dtype."
             )
+        for array in arrays:  # Now, rather than once the next layer has been read.
+            array.delete()
     stack = jax.tree.unflatten(structure, stacks)
     for variable in jax.tree.leaves(stack, is_leaf=lambda node: isinstance(node, nnx.Variable)):
         if (names := variable.get_metadata().get("out_sharding")) is not None:

@@ -119,8 +119,8 @@ class SoftcappedSwiGLU:
 
     def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         gate_cap, up_cap = float(self.gate_cap), float(self.up_cap)
-        capped = jnp.tanh(gate * (1 / gate_cap)) * jnp.tanh(up * (1 / up_cap))
-        return _times_sigmoid(capped * (gate_cap * up_cap), gate)
+        gated = _times_sigmoid((gate_cap * up_cap) * jnp.tanh(gate * (1 / gate_cap)), gate)
+        return gated * jnp.tanh(up * (1 / up_cap))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,11 +53,15 @@ class MoE(Layer, nnx.Module):
                 setattr(self, name, nnx.Param(value, **metadata))
             else:
                 setattr(self, name, QuantizedWeight(unbox(value), metadata))
-        for name, shape in state_shapes(self).items():
-            setattr(self, name, nnx.data(shape and STATE[name][0](initial_state(self, name))))
+        self.selection_bias = nnx.data(self._new_state("selection_bias"))
+        self.routing_table = nnx.data(self._new_state("routing_table"))
         # Layers with the same settings must have equal graphs, and two closures are never equal.
         for name in ONLY_TO_BUILD:
             delattr(self, name)
+
+    def _new_state(self, name: str) -> Any:
+        kind, _ = STATE[name]
+        return kind(initial_state(self, name)) if state_shapes(self)[name] else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name)

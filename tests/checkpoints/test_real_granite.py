@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from moe_jax._checkpoints import load_layer
-from tests.support.docs import run_examples
 from tests.support.processes import launch, outputs_of, torch_python
 
 from .tiny import relative_error
@@ -51,12 +50,6 @@ def test_the_example_gives_the_same_greedy_tokens(recorded, example):
     answer = json.loads(output)
     print(f"{len(answer)} tokens: {tokenizer.decode(answer)}")
     assert answer == recorded["answer"].tolist()
-
-
-def test_the_manuals_example_runs():
-    y = np.float32(run_examples("docs/checkpoints.md")["y"])
-    assert y.shape == (16, 1024)
-    assert 0 < np.linalg.norm(y) < np.inf
 
 
 def test_every_block_matches_transformers(recorded):

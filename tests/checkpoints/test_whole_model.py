@@ -55,7 +55,9 @@ def through(layer, x):
 @pytest.mark.parametrize("axis_type", slow_except([None, "Auto", "Explicit"], None))
 @pytest.mark.parametrize("is_quantized", slow_except([False, True], False))
 def test_stacked_for_scan(copy, axis_type, is_quantized):
-    folder = copy(QUANTIZED / "gptq_dynamic" if is_quantized else FAMILIES / "mixtral/fused")
+    folder = copy(
+        QUANTIZED / "compressed_int8_packed" if is_quantized else FAMILIES / "mixtral/fused"
+    )
     if is_quantized:
         edit_settings(folder, {"num_hidden_layers": 2})
         with edit_tensors(folder) as tensors:

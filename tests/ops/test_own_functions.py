@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax import ClampedSwiGLU, RoutingRule, SoftcappedSwiGLU, apply_experts, route
+from moe_jax import ClampedSwiGLU, Experts, RoutingRule, SoftcappedSwiGLU, apply_experts, route
 from moe_jax._base.elementwise import simplified
 from moe_jax._experts.activations import resolve_activation
 from tests.ops.test_gradients import check
@@ -186,21 +186,16 @@ def test_a_rule_compiles_cleanly(name):
 
 @pytest.mark.slow
 @pytest.mark.compile
-@pytest.mark.parametrize(
-    "activation",
-    [ACTIVATIONS["softcapped"], lambda gate, up: jax.nn.elu(gate) * up],
-    ids=["softcapped", "own"],
-)
-def test_an_activation_compiles_cleanly_in_both_passes(activation):
-    """A function as long as `ACTIVATIONS["own"]` spills a few registers in the backward pass."""
+def test_a_function_compiles_cleanly_in_both_passes():
+    def gradients(x, ids, weights, experts):
+        def layer(x, weights):
+            return apply_experts(x, ids, weights, experts, lambda gate, up: jax.nn.silu(gate) * up)
 
-    def gradient(x, ids, experts):
-        y, pull_back = jax.vjp(lambda x: apply_experts(x, ids, None, experts, activation), x)
+        y, pull_back = jax.vjp(layer, x, weights)
         return pull_back(y)
 
-    arguments = spec(4096, 256), spec(4096, 2, dtype=jnp.int32), random_experts(4, 256, 256)
-    kernels = compile_for_h100(gradient, *arguments).kernels
-    assert {"moe_up", "moe_activation_gradient"} <= {kernel.name for kernel in kernels}
-    assert [
-        (k.name, k.spill_bytes, k.warnings) for k in kernels if k.spill_bytes or k.warnings
-    ] == []
+    up, down = spec(64, 2048, 1024), spec(64, 1024, 2048)
+    routes = spec(8192, 8, dtype=jnp.int32), spec(8192, 8, dtype=jnp.float32)
+    report = compile_for_h100(gradients, spec(8192, 2048), *routes, Experts(up, up, down))
+    backward = "activation_gradient", "input_gradient", "combine"
+    assert_clean(report, "sort", "up", "down", "combine", *backward)

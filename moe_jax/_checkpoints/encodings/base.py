@@ -1,6 +1,7 @@
 """What an encoding is, and how a matrix in one is read and written."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from moe_jax._quant.rounding import E2M1_MAGNITUDES
 from moe_jax._quant.schemes import Parts
 
 USE_FLOATS = "To load it as floats, pass dequantize=True."
-_E2M1 = np.float32([*E2M1_MAGNITUDES, *(-value for value in E2M1_MAGNITUDES)])
+_E2M1 = np.array([*E2M1_MAGNITUDES, *(-value for value in E2M1_MAGNITUDES)], np.float32)
 _BIAS = Member(("bias",), FLOATS, (1, None), FLOAT32)
 
 
@@ -72,16 +73,17 @@ class Encoding:
                 f"{matrix.tensor(*self.zero_points.names)} holds zero points other than "
                 f"{self.zero}, but config.json says sym. Check its sym and checkpoint_format."
             )
-        return Parts(
+        codes, zero_points = (
             matrix.read(self.codes, window),
-            scales,
             None if self.is_symmetric else zero_points,
-            self.global_scale and positive(matrix, self.global_scale),
         )
+        global_scale = self.global_scale and positive(matrix, self.global_scale)
+        return Parts._make([codes, scales, zero_points, global_scale])
 
     def dequantize(self, matrix: Stored) -> np.ndarray:
         """The float32 values, whether or not a format holds the codes."""
-        codes, scales, zero_points, global_scale = self.read(matrix)
+        parts: Any = self.read(matrix)
+        codes, scales, zero_points, global_scale = parts
         each = np.ix_(self._groups_of(matrix), self._in_order(matrix, 1))
         values = _E2M1[codes] if self.is_e2m1 else codes.astype(np.float32)
         values -= self.zero if zero_points is None else zero_points[each]

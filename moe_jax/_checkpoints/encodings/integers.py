@@ -54,7 +54,11 @@ class Integers:
             ignored=("bias",),
         )
 
-    def _encoding(self, *members: Any, **others: Any) -> Encoding:
+    def _encoding(
+        self, codes: Member, scales: Member, zero_points: Member | None, **others: Any
+    ) -> Encoding:
         held = self.obstacle or WeightFormat(f"int{self.bits}", self.group, not self.is_symmetric)
         zero = 2 ** (self.bits - 1)
-        return Encoding(held, *members, zero=zero, is_symmetric=self.is_symmetric, **others)
+        return Encoding(
+            held, codes, scales, zero_points, zero=zero, is_symmetric=self.is_symmetric, **others
+        )

@@ -180,7 +180,7 @@ def _awq(settings: Config, _: Stored) -> Encoding:
 
 def _compressed_tensors(settings: Config, matrix: Stored) -> Encoding:
     group = _config_group(settings, matrix)
-    rules = {
+    rules: dict[str, Callable[[Config], Encoding]] = {
         "float-quantized": _compressed_floats,
         "int-quantized": functools.partial(_compressed_integers, is_packed=False),
         "mxfp4-pack-quantized": lambda _: fp4.COMPRESSED_MX,

@@ -56,7 +56,7 @@ class Family:
 
     def arguments(self, config: Config, ignored: Collection[str]) -> dict[str, Any]:
         """Those of `MoE`, for `config.layer`."""
-        found = sizes(config, self.width) | {"normalize": True}
+        found: dict[str, Any] = sizes(config, self.width) | {"normalize": True}
         for trait in self.activation, *self.traits:
             found |= trait.read(config, found)
         refuse_unread(config, found, ignored)
