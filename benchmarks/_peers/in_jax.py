@@ -41,7 +41,7 @@ def fuse(experts: moe_jax.Experts) -> Fused:
     return Fused(w_in, experts.w_down, b_in, experts.b_down)
 
 
-def load(name: str, activation: str | moe_jax.ClampedSwiGLU) -> Callable[..., jax.Array]:
+def load(name: str, activation: str | Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     layer: Callable[..., jax.Array] = _dense_layer
     if name != "dense":
         layer = functools.partial(_ragged_layer, importlib.import_module(_MODULES[name]).ragged_dot)

@@ -112,6 +112,7 @@ def test_a_layer_out_of_range_names_those_available(copy):
         ("olmoe", {"routed_scaling_factor": 2.5}, "routed_scaling_factor in .*does otherwise"),
         ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob in .*does otherwise"),
         ("mixtral", {"normalize_expert_weights": False}, "normalize_expert_weights in"),
+        ("mixtral", {"expert_capacity": 4}, "expert_capacity in .*does not know this"),
         ("mixtral", {"swiglu_limit": 7.0}, "swiglu_limit in .*does not know this"),
         ("mixtral", {"mlp_layer_types": ["sparse", "odd"]}, "mlp_layer_types in .*one of dense"),
         ("mixtral", {"model_type": "zaya"}, '"zaya", .*carries a state'),

@@ -49,7 +49,7 @@ CASES = {
     "'swiglu' is gated, but experts.w_gate is None": lambda: apply(w={"w_gate": None}),
     "'relu' is ungated": lambda: apply(activation="relu"),
     "one of swiglu, geglu": lambda: apply(activation="swish"),
-    "or a ClampedSwiGLU(...), but got <": lambda: apply(activation=jax.nn.relu),
+    "or a function, but got <": lambda: apply(activation=moe_jax.ClampedSwiGLU),
     "backend must be one of auto, hopper, triton, xla, reference": lambda: apply(backend="cuda"),
     "weight_input must be true or false": lambda: apply(weight_input="no"),
     "experts must be a moe_jax.Experts": lambda: moe_jax.apply_experts(1, 1, 1, {}),

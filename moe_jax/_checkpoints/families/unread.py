@@ -10,13 +10,13 @@ from moe_jax._checkpoints.families.traits import Arguments
 
 _OF_THE_BLOCK = re.compile(
     r"expert|moe|rout|topk|top_k|scoring|score_|swiglu|situ_|hash|^shared?_|^n_group$|^gat(e|ing)_"
-    r"|^(mlp|ffn)_.*(bias|cap|limit|clamp)"
+    r"|^(mlp|ffn)_.*(bias|cap|limit|clamp)|latent|group_limited"
 )
 # These concern training, precision, speed, sampling, attention, or another part of the model.
 _OF_SOMETHING_ELSE = re.compile(
-    r"loss|jitter|dropout|capacity|_init|update_(rate|speed)|^output_router|^top_k$"
+    r"loss|jitter|dropout|^moe_capacity$|_init|update_(rate|speed)|^output_router|^top_k$"
     r"|dtype|fp32|overlap|implementation|grouped_(mm|gemm)|fusion|parallel"
-    r"|index|attn|attention|kv_|embed|ngram|mtp_|vision|audio"
+    r"|^index|indexer|attn|attention|kv_|embed|ngram|mtp_|vision|audio"
 )
 
 
