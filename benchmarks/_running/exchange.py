@@ -51,6 +51,8 @@ class Exchange(Problem):
 
     def measure(self, row: Result, mesh: jax.sharding.Mesh) -> Result:
         strategy, rows = instruments.Strategy(row.implementation), self.ep * self.tokens
+        if obstacle := strategy.obstacle(mesh):
+            return row._replace(disposition="not_supported", reason=obstacle)
         instruments.require_memory(rows * (self.hidden * 8 + self.experts * 16))
         rng, routing = np.random.default_rng(0), Routing(ROUTINGS[self.routing])
         ids = routing.draw(rng, rows, self.experts, self.top_k).astype(np.int32)

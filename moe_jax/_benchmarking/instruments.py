@@ -278,6 +278,13 @@ class Strategy(NamedTuple):
 
     name: str
 
+    def obstacle(self, mesh: jax.sharding.Mesh) -> str:
+        try:
+            dispatch.STRATEGIES[self.name].check(mesh.devices.reshape(1, -1))
+        except ValueError as error:
+            return str(error)
+        return ""
+
     def there_and_back(self, *arrays: jax.Array) -> jax.Array:
         """Takes x, ids, routing weights and a mark for each expert, on an "expert" axis's shard.
 

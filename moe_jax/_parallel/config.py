@@ -36,7 +36,8 @@ class Parallel:
       data_axis: Splits the tokens.
       fsdp_axis: Splits the tokens, and the matrices' hidden size, which is gathered for each call.
         It may repeat names of `data_axis`.
-      dispatch: How tokens travel: "all_to_all", "ragged", "ring", "all_gather", or "auto".
+      dispatch: How tokens travel: "auto", "all_to_all", "ragged", "ring", "all_gather", "direct"
+        or "direct_ring".
       capacity_factor: If set, an expert takes at most ⌈capacity_factor · T · k / E⌉ of the pairs of
         each device's T tokens, the earliest ones, and the rest are dropped.
     """

@@ -12,6 +12,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from moe_jax._backends.base import Routed
+from moe_jax._backends.choice import BACKENDS
+from moe_jax._backends.staging import Staged, Target
 from moe_jax._base.gradients import with_gradient_of
 from moe_jax._experts.weights import MATRICES, Experts, cast_experts
 from moe_jax._parallel.config import capacity_of, explanation, has_exchange
@@ -143,7 +145,10 @@ def _apply_on_shard(
     logging.getLogger("moe_jax").info(explanation(parallel, traffic))
     strategy = STRATEGIES[choose_strategy(parallel.dispatch, traffic)[0]]
     strategy.check(layout.expert_groups())
-    y = strategy.run(exchange, routed, vary_like(experts, routed))
+    # `vmap` must fold its axis in out here, or it would map the strategies' backward passes.
+    target = Target.of("xla", mesh=layout.mesh)
+    staged = Staged(target, lambda: BACKENDS["xla"], lambda _, *a: strategy.run(exchange, *a))
+    y = staged(routed, vary_like(experts, routed))
     if varying_axes(y) & set(tensor):  # The tokens were equal along it, but not typed so.
         y = lax.psum(jnp.where(lax.axis_index(tensor) == 0, y, 0), tensor)
     return y.astype(routed.x.dtype), dropped

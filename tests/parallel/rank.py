@@ -1,10 +1,12 @@
 """One rank of a job: checks sharded layers and their gradients against one device's.
 
-python -m tests.parallel.rank ADDRESS RANKS RANK DISPATCH:TP:TOKENS:FORMAT ...
+python -m tests.parallel.rank ADDRESS RANKS RANK DISPATCH:TP:TOKENS:FORMAT[:CALLS] ...
 """
 
 import functools
+import itertools
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,8 @@ import moe_jax
 
 EXPERTS, TOP_K, HIDDEN, INNER = 16, 2, 256, 256
 TOLERANCE = 1e-2  # Both sides round to bfloat16, in different places.
-rng = np.random.default_rng(0)
+ROUTINGS = "uniform", "skewed", "one rank"
+rng, lag = np.random.default_rng(0), np.random.default_rng(1)
 
 
 def normal(*shape, scale=1.0):
@@ -30,29 +33,50 @@ def step(parallel, x, ids, weights, experts):
     return jax.tree.leaves((y, pull_back(x)[: 2 if is_frozen else 3]))
 
 
-def check(dispatch, tensor, tokens, weight_format):
+def draw(tokens, routing):
+    """x, ids and routing weights."""
+    among = TOP_K if routing == "one rank" else EXPERTS
+    ranking = rng.random((tokens, among)) * (np.arange(1, among + 1) if routing == "skewed" else 1)
+    ids = np.argsort(ranking)[:, :TOP_K].astype(np.int32)
+    return normal(tokens, HIDDEN), ids, rng.random((tokens, TOP_K), np.float32)
+
+
+def check(dispatch, tensor, tokens, weight_format, calls=3):
+    """Calls are queued without a wait between them, while the last rank lags at random."""
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, int(tensor))), ("expert", "tensor"))
-    whole, tokens = jax.NamedSharding(mesh, jax.P()), int(tokens)
+    whole, by_token = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("expert")))
     up, down = (EXPERTS, HIDDEN, INNER), (EXPERTS, INNER, HIDDEN)
     experts = moe_jax.Experts(*(normal(*shape, scale=shape[1] ** -0.5) for shape in (up, up, down)))
     if weight_format != "bf16":
         experts = jax.device_get(moe_jax.quantize(experts, weight_format))
 
-    def everywhere(array):
-        return jax.make_array_from_callback(array.shape, whole, lambda _: array)
+    def spread(tree, sharding):
+        return jax.tree.map(
+            lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), tree
+        )
 
     parallel = moe_jax.Parallel(mesh, "expert", "tensor", dispatch=dispatch)
-    sharded = jax.jit(functools.partial(step, parallel), out_shardings=whole)
-    alone = jax.jit(functools.partial(step, None))
-    for routing, among in ("uniform", EXPERTS), ("one rank", TOP_K):
-        ids = np.argsort(rng.random((tokens, among)))[:, :TOP_K].astype(np.int32)
-        arguments = normal(tokens, HIDDEN), ids, rng.random((tokens, TOP_K), np.float32), experts
-        results = sharded(*jax.tree.map(everywhere, arguments))
-        actual = [np.float32(array.addressable_data(0)) for array in results]
-        pairs = zip(actual, map(np.float32, alone(*arguments)), strict=True)
-        errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]
-        assert all(error < TOLERANCE for error in errors), (routing, errors)
-        print(f"{dispatch}, {routing}: the largest error is {max(errors):.1e}", flush=True)
+    sharded, alone = (jax.jit(functools.partial(step, each)) for each in (parallel, None))
+    everywhere, here, worst = spread(experts, whole), jax.device_put(experts), 0
+    for batch in itertools.batched(range(int(calls)), 25):
+        operands, results = [draw(int(tokens), ROUTINGS[call % 3]) for call in batch], []
+        for rows in operands:
+            if jax.process_index() == jax.process_count() - 1:
+                time.sleep(lag.choice([0, 0, 0.002, 0.03]))
+            results.append(sharded(*spread(rows, by_token), everywhere))
+        for call, rows, actual in zip(batch, operands, results, strict=True):
+            errors = list(map(error_of, actual, jax.device_get(alone(*rows, here))))
+            assert all(error < TOLERANCE for error in errors), (call, errors)
+            worst = max(worst, *errors)
+    print(f"{dispatch}, {calls} calls: the largest error is {worst:.1e}", flush=True)
+
+
+def error_of(actual, expected):
+    """Of this rank's shard. The ranks' shards cover the array."""
+    (shard,), expected = actual.addressable_shards, np.float32(expected)
+    wanted = expected[shard.index]
+    size = np.linalg.norm(wanted) or np.linalg.norm(expected)  # Unused experts' gradients are zero.
+    return np.linalg.norm(np.float32(shard.data) - wanted) / size
 
 
 if __name__ == "__main__":

@@ -122,7 +122,16 @@ def test_fsdp_gathers_only_its_own_experts():
 
 
 @slow
-@pytest.mark.parametrize("dispatch", STRATEGIES)
+@pytest.mark.parametrize(("dispatch", "pushes"), [("direct", 2), ("direct_ring", 16)])
+def test_a_direct_dispatch_has_no_collective(dispatch, pushes):
+    report = compile_layer(forward, dispatch, SMALL, TOKENS, "fp8_block", expert=8)
+    assert not re.search(_KINDS, report.hlo)
+    assert report.hlo.count("xla_replica_ids") == pushes  # Kernels that reach other devices.
+    assert not any(kernel.spill_bytes for kernel in report.kernels)
+
+
+@slow
+@pytest.mark.parametrize("dispatch", [name for name in STRATEGIES if "direct" not in name])
 def test_fp8_activations_travel_as_bytes(dispatch):
     report = compile_layer(forward, dispatch, SMALL, TOKENS, "fp8_block", expert=2)
     dtypes = [dtype for _, dtype, shape in arrays_moved(report) if shape[-1] == HIDDEN]

@@ -1,4 +1,4 @@
-"""Jobs of four ranks with real NCCL between them, which take turns on one card."""
+"""Jobs of several ranks with real NCCL between them, which take turns on one card."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,6 @@ import pytest
 from tests.support.processes import free_address, launch, outputs_of
 
 pytestmark = pytest.mark.gpu
-RANKS = 4
 _EVERY_RANK = {
     "JAX_PLATFORMS": "cuda",
     "XLA_FLAGS": "",
@@ -27,14 +26,14 @@ def as_one_host(rank):
     return {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "4"}
 
 
-def start(placement, *cases, **environment):
-    """Each case is DISPATCH:TP:TOKENS:FORMAT, and runs both passes under two routings."""
+def start(placement, *cases, ranks=4, **environment):
+    """Each case is DISPATCH:TP:TOKENS:FORMAT, and runs both passes under three routings."""
     if placement is as_one_host and nccl_version() < 23_000:
         pytest.skip("ranks of one host can share a card only from NCCL 2.30 on")
     address = free_address()
     shared = _EVERY_RANK | {"JAX_COORDINATOR_BIND_ADDRESS": address} | environment
-    command = "-m", "tests.parallel.rank", address, RANKS
-    return [launch(*command, rank, *cases, **shared, **placement(rank)) for rank in range(RANKS)]
+    command = "-m", "tests.parallel.rank", address, ranks
+    return [launch(*command, rank, *cases, **shared, **placement(rank)) for rank in range(ranks)]
 
 
 def nccl_version():
@@ -45,7 +44,7 @@ def nccl_version():
 
 def check(placement, *cases, **environment):
     for output, _ in outputs_of(start(placement, *cases, **environment)):
-        assert output.count("the largest error is") == 2 * len(cases)
+        assert output.count("the largest error is") == len(cases)
     print(output)
 
 
@@ -80,3 +79,18 @@ def test_ragged_runs_or_says_what_it_needs(placement, flags, runs):
     refusal = pytest.raises(AssertionError, match="ValueError: dispatch=.*ragged.* needs")
     with contextlib.nullcontext() if runs else refusal:
         check(placement, "ragged:1:4096:bf16", XLA_FLAGS=flags)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("dispatch", ["direct", "direct_ring"])
+def test_direct_writes_and_500_calls_in_a_row(dispatch, ranks):
+    check(as_one_host, f"{dispatch}:1:256:bf16:{500 if ranks == 4 else 30}", ranks=ranks)
+
+
+def test_direct_writes_with_a_tensor_axis_fp8_and_several_rounds():
+    check(as_one_host, "direct:2:512:fp8_block", "direct:1:12000:bf16", "direct_ring:2:512:mxfp4")
+
+
+def test_direct_writes_across_hosts_are_refused():
+    with pytest.raises(AssertionError, match="needs every device of the mesh on one host"):
+        check(as_hosts, "direct:1:256:bf16", ranks=2)

@@ -10,11 +10,13 @@ from moe_jax._backends.base import Routed
 from moe_jax._parallel.dispatch import (
     all_gather,
     all_to_all,
+    direct,
     fitted,
     ragged,
     ragged_collective,
     ring,
 )
+from moe_jax._parallel.dispatch.direct_transport import check_mesh
 from moe_jax._parallel.dispatch.exchange import Exchange, Traffic
 
 _DECODE_TOKENS = 1024  # On all ranks together.
@@ -38,11 +40,17 @@ class Strategy(NamedTuple):
     check: Callable[[np.ndarray], None] = lambda devices: None
 
 
+def _live_rows_sent(traffic: Traffic, live_rows: np.ndarray) -> float:
+    return (live_rows.sum() - live_rows.trace()) / traffic.ranks
+
+
 STRATEGIES = {
     "all_to_all": Strategy(all_to_all.run),
-    "ragged": Strategy(ragged.run, ragged.rows_sent, check=ragged_collective.check_devices),
+    "ragged": Strategy(ragged.run, _live_rows_sent, check=ragged_collective.check_devices),
     "ring": Strategy(ring.run),
     "all_gather": Strategy(all_gather.run, all_gather.rows_sent, returns_sums=True),
+    "direct": Strategy(direct.at_once, _live_rows_sent, check=check_mesh),
+    "direct_ring": Strategy(direct.peer_by_peer, _live_rows_sent, check=check_mesh),
 }
 
 

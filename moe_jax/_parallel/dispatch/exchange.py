@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from moe_jax._backends.base import Routed
@@ -77,9 +79,23 @@ class Exchange:
 
     def send(self, move: Move, routed: Routed) -> Routed:
         """Moves rows and their routing. Where `move` leaves zeros, the rows have no experts."""
-        x = move(routed.x) if self.rounding is None else _move_as_fp8(move, self.rounding, routed.x)
+        x = move(routed.x)
+        if self.rounding is not None:  # Then only the gradient of that travels, straight through.
+            codes, scales = map(move, as_fp8(self.rounding, routed.x))
+            x = with_gradient_of(from_fp8(self.rounding, codes, scales, x.dtype), x)
         weights = None if routed.weights is None else move(routed.weights)
         return Routed(x, move(routed.ids + 1) - 1, weights)
+
+    def in_rounds(self, step: Callable[[Routed], jax.Array], routed: Routed) -> jax.Array:
+        """Applies `step` to as many tokens at a time as a rank can take in from every rank."""
+        tokens = len(routed.x)
+        rounds = -(-tokens // self.traffic(routed).round_tokens)
+        if rounds == 1:
+            return step(routed)
+        index = jnp.arange(rounds * -(-tokens // rounds)).reshape(rounds, -1)
+        pieces = take_routed(routed, jnp.where(index < tokens, index, -1))
+        # Residuals would add up over the rounds, so the backward pass repeats each one.
+        return lax.map(jax.checkpoint(step), pieces).reshape(index.size, -1)[:tokens]
 
 
 def take_routed(routed: Routed, rows: jax.Array) -> Routed:
@@ -88,11 +104,25 @@ def take_routed(routed: Routed, rows: jax.Array) -> Routed:
     return Routed(take(routed.x, rows), take(routed.ids, rows, fill=-1), weights)
 
 
-def _move_as_fp8(move: Move, rounding: RowRounding, x: jax.Array) -> jax.Array:
-    """The experts round what arrives again, to the same codes. Gradients pass straight through."""
+def as_fp8(rounding: RowRounding, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Codes and scales. The codes are bytes, because XLA would widen fp8 for a collective."""
     codes, scales = rounding.encode(lax.stop_gradient(x).astype(jnp.float32))
-    # As bytes, because XLA would widen fp8 for a collective.
-    moved = move(lax.bitcast_convert_type(codes.astype(jnp.float8_e4m3fn), jnp.uint8))
-    codes = lax.bitcast_convert_type(moved, jnp.float8_e4m3fn).astype(jnp.float32)
-    # Nothing reads the values of the last argument, so only its gradient travels.
-    return with_gradient_of(rounding.decode(codes, move(scales)).astype(x.dtype), move(x))
+    return lax.bitcast_convert_type(codes.astype(jnp.float8_e4m3fn), jnp.uint8), scales
+
+
+def from_fp8(rounding: RowRounding, codes: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
+    """The experts round this again, to the same codes."""
+    values = lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+    return rounding.decode(values, scales).astype(dtype)
+
+
+def spans(groups: np.ndarray, attribute: str) -> bool:
+    """Whether the GPUs in any one row differ in this."""
+    is_gpu = groups.flat[0].platform == "gpu"
+    return is_gpu and any(len({getattr(d, attribute, 0) for d in row}) > 1 for row in groups)
+
+
+def spans_hosts(groups: np.ndarray) -> bool:
+    # NCCL_HOSTID overrides NCCL's idea of a host, in a way that JAX does not see.
+    is_apart = bool(os.environ.get("NCCL_HOSTID")) or spans(groups, "slice_index")
+    return is_apart and spans(groups, "process_index")

@@ -15,9 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from moe_jax._backends.base import Backend, Routed
-from moe_jax._backends.choice import BACKENDS
-from moe_jax._backends.staging import Staged, Target
+from moe_jax._backends.base import Routed
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.indexing import from_each_row
 from moe_jax._parallel.dispatch.exchange import Exchange, Traffic
@@ -70,19 +68,15 @@ def rows_sent(traffic: Traffic, live_rows: np.ndarray) -> float:
 def run(
     visit: Visit, visit_again: Visit, exchange: Exchange, routed: Routed, experts: Any
 ) -> jax.Array:
-    def in_rounds(_: Backend, routed: Routed, experts: Any) -> jax.Array:
-        first, later = rooms(exchange.traffic(routed))
-        if later is None:
-            return visit(exchange, first, routed, experts)
-        turns = _turns(exchange, routed.ids, first, later)
-        step = functools.partial(visit_again, exchange, later)
-        rounds = lax.pmax(turns.max(), exchange.axes)
-        late, trained = _later_rounds(step, rounds, turns, routed, experts)
-        early = visit(exchange, first, _only(routed, turns == 0), with_trained(experts, trained))
-        return early + late
-
-    # `vmap` must fold its axis in out here, or it would map the backward pass below.
-    return Staged(Target.of("xla"), lambda: BACKENDS["xla"], in_rounds)(routed, experts)
+    first, later = rooms(exchange.traffic(routed))
+    if later is None:
+        return visit(exchange, first, routed, experts)
+    turns = _turns(exchange, routed.ids, first, later)
+    step = functools.partial(visit_again, exchange, later)
+    rounds = lax.pmax(turns.max(), exchange.axes)
+    late, trained = _later_rounds(step, rounds, turns, routed, experts)
+    early = visit(exchange, first, _only(routed, turns == 0), with_trained(experts, trained))
+    return early + late
 
 
 def _turns(exchange: Exchange, ids: jax.Array, first: Room, later: Room) -> jax.Array:

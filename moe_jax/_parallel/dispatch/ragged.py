@@ -4,12 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._parallel.dispatch import all_to_all, fitted
-from moe_jax._parallel.dispatch.exchange import Exchange, Move, Traffic
+from moe_jax._parallel.dispatch.exchange import Exchange, Move
 from moe_jax._parallel.dispatch.ragged_collective import ragged_all_to_all
 from moe_jax._parallel.dispatch.slots import Slots
 
@@ -40,7 +39,3 @@ _swap.defvjp(
 )
 _visit = functools.partial(all_to_all.visit, moves=_moves)
 run = functools.partial(fitted.run, _visit, _visit)
-
-
-def rows_sent(traffic: Traffic, live_rows: np.ndarray) -> float:
-    return (live_rows.sum() - live_rows.trace()) / traffic.ranks

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from moe_jax._base.indexing import take
+from moe_jax._parallel.dispatch.exchange import spans, spans_hosts
 from pallas_kernels.contract import vary_like
 
 # Among up to eight GPUs of a host, XLA copies each slice with one small block, at about 5 GB/s.
@@ -19,10 +20,9 @@ _SEND_RECV_FLAG = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=tru
 
 def check_devices(groups: np.ndarray) -> None:
     """Raises where XLA would stop or hang. Each row has the devices of one exchange."""
-    if groups.flat[0].platform != "gpu" or not _spans(groups, "process_index"):
+    if not spans(groups, "process_index"):
         return
-    # NCCL_HOSTID overrides NCCL's idea of a host, and hides the real one from us.
-    if not (_spans(groups, "slice_index") or os.environ.get("NCCL_HOSTID")):
+    if not spans_hosts(groups):
         needs = None if jax.__version_info__ >= (0, 12) else "between processes needs JAX 0.12"
     elif jax.__version_info__ < (0, 12):
         has_flag = _SEND_RECV_FLAG in os.environ.get("XLA_FLAGS", "")
@@ -31,10 +31,6 @@ def check_devices(groups: np.ndarray) -> None:
         needs = "needs the expert axis within one host, on this version of JAX"
     if needs:
         raise ValueError(f"dispatch='ragged' {needs}. dispatch='auto' works anywhere.")
-
-
-def _spans(groups: np.ndarray, attribute: str) -> bool:
-    return any(len({getattr(device, attribute, 0) for device in group}) > 1 for group in groups)
 
 
 def ragged_all_to_all(

@@ -26,17 +26,18 @@ class Slots(NamedTuple):
         so_far = goes_to.cumsum(0, dtype=jnp.int32)
         return cls(rank, from_each_row(so_far, rank) - 1, so_far[-1])
 
-    def _rows(self, starts: jax.Array) -> jax.Array:
+    def rows(self, starts: jax.Array) -> jax.Array:
+        """Each first pair's row in a buffer that has rank r's from `starts[r]` on, or -1."""
         return jnp.where(self.rank >= 0, starts[self.rank] + self.place, -1)
 
     def pack(self, routed: Routed, starts: jax.Array, size: int) -> Routed:
         """A buffer of `size` rows, with those for rank r from `starts[r]` on."""
         pairs = jnp.arange(self.rank.size, dtype=jnp.int32).reshape(self.rank.shape)
-        pair_of_row = place(pairs, self._rows(starts), size, fill=-1)
+        pair_of_row = place(pairs, self.rows(starts), size, fill=-1)
         # Each pair reads a copy of its own, so the gradient is a plain sum, with nothing atomic.
         copies = jax.tree.map(lambda array: array.repeat(pairs.shape[1], axis=0), routed)
         return take_routed(copies, pair_of_row)
 
     def add_up(self, returned: jax.Array, starts: jax.Array) -> jax.Array:
         """Sums each token's rows of a buffer that is laid out as by `pack`."""
-        return take(returned, self._rows(starts)).sum(1, dtype=jnp.float32)
+        return take(returned, self.rows(starts)).sum(1, dtype=jnp.float32)
