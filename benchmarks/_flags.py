@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn
 from absl import flags as absl_flags
 
 from benchmarks._values import Parser, UsageError, checked
+from moe_jax._benchmarking.instruments import ProfilerError
 
 # Each flag's parsed value, or None. `given` names those that the user set; `files` is the rest.
 type Options = SimpleNamespace
@@ -51,7 +52,7 @@ def run_command(main: Callable[[Sequence[str]], int]) -> NoReturn:
         sys.exit(main(sys.argv[1:]))
     except FileExistsError as error:  # Only `mkdir` raises it.
         sys.exit(f"{error.filename} is a file, but a folder is needed there.")
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ProfilerError) as error:
         sys.exit(" ".join(str(error).split()))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -92,7 +92,7 @@ class _Call:
         rows, shared = jax.tree.unflatten(self.tree, leaves)
         count, by_row = len(leaves[0]), jax.P("rows")
         rows = jax.tree.map(lambda a: jnp.pad(a, ((0, -count % devices), (0, 0))), rows)
-        mesh = jax.sharding.AbstractMesh((devices,), ("rows",))
+        mesh = jax.sharding.AbstractMesh((devices,), ("rows",), (jax.sharding.AxisType.Auto,))
         split = jax.shard_map(self.staged, mesh=mesh, in_specs=(by_row, jax.P()), out_specs=by_row)
         return [result[:count] for result in jax.tree.leaves(split(rows, shared))]
 

@@ -54,6 +54,7 @@ MAX_EXPERTS, MAX_ROWS, MAX_BUFFERS = checks.MAX_EXPERTS, checks.MAX_ROWS, rotati
 CALLS, RUN_ONCE = trial.CALLS, trial.RUN_ONCE
 normal, uniform_ids, routing_weights = trial.normal, trial.uniform_ids, trial.routing_weights
 time_program, relative_error, bytes_in = timer.measure, trial.relative_error, rotation.bytes_in
+ProfilerError = timer.ProfilerError
 open_table = table.merge  # Raises unless the tuner could add to a file.
 # Baselines and references must compute what the layer does.
 type Activation = activations.Activation  # It has `function` and `is_gated`.

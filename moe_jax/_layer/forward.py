@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from moe_jax._backends import reference, xla
-from moe_jax._backends.base import Recipe
+from moe_jax._backends.base import Backend, Recipe
+from moe_jax._backends.choice import BACKENDS
+from moe_jax._backends.staging import Staged, Target
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.meshes import shard_like
@@ -123,14 +125,21 @@ class Forward:
     def _shared_expert(self, x: jax.Array, layout: Layout | None) -> jax.Array:
         """In float32. Its matmuls are dense, so XLA's own are the fast ones."""
         settings, arrays = self.settings, self._like(x)
-        mlp = reference.mlp if settings.backend == "reference" else xla.mlp
+        is_reference = settings.backend == "reference"
+        backend = BACKENDS["reference" if is_reference else "xla"]
+        mlp = reference.mlp if is_reference else xla.mlp
 
         def part(x: jax.Array, expert: Experts, narrow: jnp.dtype | None = None) -> jax.Array:
             return mlp(x, expert, Recipe(resolve_activation(settings.activation), narrow=narrow))
 
         expert = experts_in(arrays, SHARED)
         if layout is None:
-            y = part(x, cast_experts(expert, settings.dtype))
+            # Staged, so that if lowering splits the tokens, gradients add up before the cast.
+            def cast_and_run(_: Backend, rows: jax.Array, expert: Experts) -> jax.Array:
+                return part(rows, cast_experts(vary_like(expert, rows), settings.dtype))
+
+            staged = Staged(Target.of(backend.name, x), lambda: backend, cast_and_run)
+            y = staged(x.reshape(-1, x.shape[-1]), expert).reshape(x.shape)
         else:
             expert = gather_and_cast(layout, expert, x, settings.dtype, SHARED)
             axes = layout.splits(SHARED + "w_up")[1]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from moe_jax._backends.base import Routed
+from moe_jax._backends.base import Backend, Routed
 from moe_jax._backends.choice import BACKENDS
 from moe_jax._backends.staging import Staged, Target
 from moe_jax._base.gradients import with_gradient_of
@@ -145,9 +145,14 @@ def _apply_on_shard(
     logging.getLogger("moe_jax").info(explanation(parallel, traffic))
     strategy = STRATEGIES[choose_strategy(parallel.dispatch, traffic)[0]]
     strategy.check(layout.expert_groups())
+
+    def run(_: Backend, rows: Routed, experts: Experts) -> jax.Array:
+        elements = len(rows.x) // traffic.tokens  # Each had a capacity of its own.
+        folded = dataclasses.replace(exchange, capacity=capacity and capacity * elements)
+        return strategy.run(folded, rows, experts)
+
     # `vmap` must fold its axis in out here, or it would map the strategies' backward passes.
-    target = Target.of("xla", mesh=layout.mesh)
-    staged = Staged(target, lambda: BACKENDS["xla"], lambda _, *a: strategy.run(exchange, *a))
+    staged = Staged(Target.of("xla", mesh=layout.mesh), lambda: BACKENDS["xla"], run)
     y = staged(routed, vary_like(experts, routed))
     if varying_axes(y) & set(tensor):  # The tokens were equal along it, but not typed so.
         y = lax.psum(jnp.where(lax.axis_index(tensor) == 0, y, 0), tensor)

@@ -47,8 +47,8 @@ def over_tokens(
         return run(x, extras, arrays)
     # Explicit axes would refuse the reshapes, and any operand that lies otherwise than its spec.
     spec, whole = jax.typeof(x).sharding.spec, NamedSharding(mesh, jax.P())
-    if mesh_of(x).empty:  # Only an operand can tell `jit` which devices to use.
-        x = jax.reshard(x, whole)
+    if mesh_of(x).empty:  # Then nothing else would tell `jit` which devices to use.
+        x = layout.replicate(x)
     shardings = NamedSharding(mesh, jax.P(*spec[: len(batch)])), whole
     automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)
     return automatic(x, extras, arrays)

@@ -131,7 +131,7 @@ class Scheme:
     group_sizes: tuple[int | None, ...] = ()
     encode_with_zero_points: Encoder | None = None
     takes_input_scale: bool = False
-    reach: Callable[[jax.Array, bool], float] | None = None
+    reach: Callable[[jax.Array, bool], jax.Array] | None = None
 
     @property
     def block(self) -> Block:
@@ -147,7 +147,7 @@ _MXFP4 = Scheme(
     packing=E2M1_PACKING,
     encode=_encode_mxfp4,
     decode=_decode_mxfp4,
-    reach=lambda scales, _: E2M1.largest * 2.0 ** (int(scales.max()) - E8M0_BIAS),
+    reach=lambda scales, _: E2M1.largest * power_of_two(scales.max().astype(jnp.int32) - E8M0_BIAS),
 )
 
 SCHEMES = {
@@ -162,7 +162,7 @@ SCHEMES = {
         decode=_INT4.decode,
         group_sizes=(32, 64, 128, None),
         encode_with_zero_points=_INT4.encode_with_zero_points,
-        reach=lambda scales, has_zeros: float(jnp.abs(scales).max()) * (15 if has_zeros else 8),
+        reach=lambda scales, has_zeros: jnp.abs(scales).max() * (15 if has_zeros else 8),
     ),
     "mxfp4": _MXFP4,
     "nvfp4": Scheme(

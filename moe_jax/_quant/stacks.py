@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from moe_jax._base import checks
 from moe_jax._base.meshes import on_whole_arrays
@@ -69,13 +70,23 @@ def check_range(name: str, w: QuantizedArray) -> None:
     Other formats' scales, and those of whole columns, are applied to the float32 sums.
     """
     reach = w.format.group_size and scheme_of(w.format).reach
-    if not reach or isinstance(w.scales, jax.core.Tracer) or not w.scales.size:
+    if not reach or not w.scales.size:
         return
     largest = reach(w.scales, w.format.zero_point)
-    # Zeros are given the least scale that there is.
-    if not (largest < 2**-120 or _LEAST_FLOAT16 <= largest <= _MOST_FLOAT16):
+
+    def refuse(found: Any) -> None:
         raise ValueError(
             f"The kernels decode {w.format.name} into 16 bits, so its largest value must lie "
             f"between {_LEAST_FLOAT16:.1e} and {_MOST_FLOAT16:,}, but the scales of {name} reach "
-            f"{largest:.1e}. Rescale the weights, or use nvfp4, int8 or fp8."
+            f"{float(found):.1e}. Rescale the weights, or use nvfp4, int8 or fp8."
         )
+
+    # Zeros are given the least scale that there is. Weights that were not finite stay so.
+    is_tiny = (largest >= 2**-120) & (largest < _LEAST_FLOAT16)
+    is_outside = is_tiny | ((largest > _MOST_FLOAT16) & jnp.isfinite(largest))
+    if isinstance(largest, jax.core.Tracer):
+        # `vmap` turns the branch into a select, so the callback must look again.
+        check = functools.partial(jax.debug.callback, lambda bad, found: bad and refuse(found))
+        lax.cond(is_outside, lambda: check(is_outside, largest), lambda: None)
+    elif is_outside or jnp.isinf(largest):
+        refuse(largest)

@@ -14,6 +14,10 @@ GPU_RUNS = 10
 HOST_RUNS = 3
 
 
+class ProfilerError(RuntimeError):
+    """The GPU's clock cannot be read."""
+
+
 class Kernel(NamedTuple):
     start_ns: float
     end_ns: float
@@ -90,8 +94,9 @@ def split_runs(unsorted: Iterable[Kernel], runs: int) -> list[list[Kernel]]:
     kernels = sorted(unsorted)
     per_run, left_over = divmod(len(kernels), runs)
     if left_over or not per_run:
-        raise RuntimeError(
+        raise ProfilerError(
             f"The profiler saw {len(kernels)} GPU kernels in {runs} equal runs. "
-            "Is CUPTI installed, and is no other profiler attached?"
+            "It needs CUPTI to itself, in a version that this JAX takes: JAX 0.12 fails with 13.0. "
+            "Detach other profilers, and run `pip install --upgrade nvidia-cuda-cupti`."
         )
     return [kernels[i : i + per_run] for i in range(0, len(kernels), per_run)]

@@ -12,6 +12,7 @@ import pytest
 from benchmarks import dispatch, gemm, info, layer, report, suite, tune
 from benchmarks._flags import run_command
 from moe_jax._benchmarking import command as console
+from moe_jax._tuning import timer
 from tests.support.docs import ROOT
 
 # Stands in for PyTorch as far as the baseline's own module.
@@ -79,3 +80,8 @@ def test_the_guides_examples_run(tmp_path):
     script = "\n".join([command, *blocks])
     subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | variables, check=True)
     assert (tmp_path / "report/report.md").exists()
+
+
+def test_a_profiler_that_sees_nothing_gives_one_line_with_the_cure():
+    with pytest.raises(SystemExit, match=r"needs CUPTI.*pip install --upgrade nvidia-cuda-cupti"):
+        run_command(lambda _: timer.split_runs([], 10))

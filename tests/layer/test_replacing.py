@@ -75,6 +75,8 @@ def test_weights_that_the_kernels_cannot_decode_are_refused(weight_format, power
     w = np.full((2, 64, 64), 2.0**power, np.float32)
     with pytest.raises(ValueError, match="Rescale the weights"):
         quantize(w, weight_format)
+    with pytest.raises(Exception, match="Rescale the weights"):  # JAX wraps it.
+        jax.block_until_ready(jax.jit(lambda w: quantize(w, weight_format))(w))
 
 
 @slowly_interpreted

@@ -85,3 +85,14 @@ def test_past_cudas_grid_tokens_fold_and_gradients_are_refused():
         assert jax.eval_shape(mapped(lambda layer, x: layer(x)), layer, x).shape == x.shape
         with pytest.raises(ValueError, match="up to 65,535 elements on 'hopper', but got 65,536"):
             jax.eval_shape(mapped(jax.grad(lambda layer, x: layer(x).sum())), layer, x)
+
+
+@pytest.mark.parametrize("dispatch", slow_except(["all_to_all", "ring"], "all_to_all"))
+def test_each_element_has_a_capacity_of_its_own(dispatch):
+    experts, parallel = random_experts(4, 8, 8, dtype="f4"), parallel_over(dispatch, 1.0, expert=2)
+    rows = normal(0, (96, 8), jnp.float32), *random_routes(96, 4, 2)
+    rows = [array.reshape(3, 32, -1) for array in rows]
+    with jax.default_device(jax.devices("cpu")[0]):
+        layer = jax.jit(lambda *rows: moe_jax.apply_experts(*rows, experts, parallel=parallel))
+        one_by_one = [layer(*element) for element in zip(*rows, strict=True)]
+        np.testing.assert_allclose(jax.vmap(layer)(*rows), one_by_one, atol=1e-5)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import moe_jax
+from moe_jax._quant.rounding import RowRounding
 
 EXPERTS, TOP_K, HIDDEN, INNER = 16, 2, 256, 256
 TOLERANCE = 1e-2  # Both sides round to bfloat16, in different places.
@@ -33,12 +34,15 @@ def step(parallel, x, ids, weights, experts):
     return jax.tree.leaves((y, pull_back(x)[: 2 if is_frozen else 3]))
 
 
-def draw(tokens, routing):
+def draw(tokens, routing, weight_format):
     """x, ids and routing weights."""
     among = TOP_K if routing == "one rank" else EXPERTS
     ranking = rng.random((tokens, among)) * (np.arange(1, among + 1) if routing == "skewed" else 1)
     ids = np.argsort(ranking)[:, :TOP_K].astype(np.int32)
-    return normal(tokens, HIDDEN), ids, rng.random((tokens, TOP_K), np.float32)
+    x = normal(tokens, HIDDEN)
+    if weight_format == "fp8_block":  # It travels rounded, so that is where gradients are taken.
+        x = np.asarray(RowRounding("block")(jnp.float32(x)).astype(x.dtype))
+    return x, ids, rng.random((tokens, TOP_K), np.float32)
 
 
 def check(dispatch, tensor, tokens, weight_format, calls=3):
@@ -59,7 +63,10 @@ def check(dispatch, tensor, tokens, weight_format, calls=3):
     sharded, alone = (jax.jit(functools.partial(step, each)) for each in (parallel, None))
     everywhere, here, worst = spread(experts, whole), jax.device_put(experts), 0
     for batch in itertools.batched(range(int(calls)), 25):
-        operands, results = [draw(int(tokens), ROUTINGS[call % 3]) for call in batch], []
+        operands, results = (
+            [draw(int(tokens), ROUTINGS[call % 3], weight_format) for call in batch],
+            [],
+        )
         for rows in operands:
             if jax.process_index() == jax.process_count() - 1:
                 time.sleep(lag.choice([0, 0, 0.002, 0.03]))

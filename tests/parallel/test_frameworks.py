@@ -215,3 +215,21 @@ def test_a_user_can_find_out_the_strategy_and_why(caplog):
     with caplog.at_level(logging.INFO, "moe_jax"):
         jax.eval_shape(lambda: moe_jax.apply_experts(*operands, parallel=parallel))
     assert caplog.messages == [said]
+
+
+def test_gradients_add_up_in_float32_under_in_shardings_alone():
+    ones = nnx.initializers.ones
+    settings = {"activation": "identity", "shared_intermediate_size": 1, "kernel_init": ones}
+    layer = moe_jax.MoE(1, 1, 2, 2, dtype=jnp.bfloat16, **settings, rngs=nnx.Rngs(0))
+    routes = np.int32([[0, -1]] * 2), np.ones((2, 2), np.float32)
+    shardings = [jax.NamedSharding(make_mesh(data=2), spec) for spec in (jax.P(), jax.P("data"))]
+    step = jax.grad(lambda layer, x: layer(x, routes=routes).astype(jnp.float32).sum())
+    gradients = jax.jit(step, in_shardings=shardings)(layer, np.float32([[256], [1]]))
+    assert gradients.w_up[0].item() == gradients.shared_w_up[...].item() == 257
+
+
+def test_vmap_over_a_batch_that_an_explicit_axis_splits_is_refused_by_name():
+    with jax.set_mesh(make_mesh(AxisType.Explicit, data=2)):
+        logits = jax.device_put(X, jax.P("data"))
+        with pytest.raises(ValueError, match="call it without the vmap"):
+            jax.vmap(lambda logits: moe_jax.route(logits, 2))(logits)

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_jax import QuantizedArray, WeightFormat, dequantize, quantize
+from moe_jax._quant.array import quantize_matrix
 from moe_jax._quant.rounding import E2M1, E4M3, encode_e2m1
 from tests.support.data import normal
 from tests.support.formats import FORMATS, every_format
@@ -116,7 +117,8 @@ def test_a_block_scale_is_not_rounded_to_a_power_of_two():
 def test_zeros_and_a_huge_outlier(weight_format):
     w = normal(0, (3, 256, 8), jnp.float32).at[0].set(0).at[1, :128].set(0)
     w = w.at[2, 5, 5].set(1e38).at[2, 6, 5].set(-1e38)
-    small = jax.jit(lambda w: quantize(w, weight_format))(w)  # Outside it, 4-bit ones are refused.
+    # Beneath `quantize`, which refuses such weights in some formats.
+    small = jax.vmap(lambda matrix: quantize_matrix(matrix, weight_format))(w)
     back = dequantize(small)
     assert jnp.isfinite(small.scales.astype(jnp.float32)).all()
     assert jnp.isfinite(back).all()
