@@ -54,6 +54,7 @@ MAX_EXPERTS, MAX_ROWS, MAX_BUFFERS = checks.MAX_EXPERTS, checks.MAX_ROWS, rotati
 CALLS, RUN_ONCE = trial.CALLS, trial.RUN_ONCE
 normal, uniform_ids, routing_weights = trial.normal, trial.uniform_ids, trial.routing_weights
 time_program, relative_error, bytes_in = timer.measure, trial.relative_error, rotation.bytes_in
+ProfilerError = timer.ProfilerError
 open_table = table.merge  # Raises unless the tuner could add to a file.
 # Baselines and references must compute what the layer does.
 type Activation = activations.Activation  # It has `function` and `is_gated`.
@@ -277,6 +278,13 @@ class Strategy(NamedTuple):
     """One of `STRATEGIES`, with no experts at the far end."""
 
     name: str
+
+    def obstacle(self, mesh: jax.sharding.Mesh) -> str:
+        try:
+            dispatch.STRATEGIES[self.name].check(mesh.devices.reshape(1, -1))
+        except ValueError as error:
+            return str(error)
+        return ""
 
     def there_and_back(self, *arrays: jax.Array) -> jax.Array:
         """Takes x, ids, routing weights and a mark for each expert, on an "expert" axis's shard.

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from moe_jax._backends.base import Routed
+from moe_jax._backends.base import Backend, Routed
+from moe_jax._backends.choice import BACKENDS
+from moe_jax._backends.staging import Staged, Target
 from moe_jax._base.gradients import with_gradient_of
 from moe_jax._experts.weights import MATRICES, Experts, cast_experts
 from moe_jax._parallel.config import capacity_of, explanation, has_exchange
@@ -143,7 +145,15 @@ def _apply_on_shard(
     logging.getLogger("moe_jax").info(explanation(parallel, traffic))
     strategy = STRATEGIES[choose_strategy(parallel.dispatch, traffic)[0]]
     strategy.check(layout.expert_groups())
-    y = strategy.run(exchange, routed, vary_like(experts, routed))
+
+    def run(_: Backend, rows: Routed, experts: Experts) -> jax.Array:
+        elements = len(rows.x) // traffic.tokens  # Each had a capacity of its own.
+        folded = dataclasses.replace(exchange, capacity=capacity and capacity * elements)
+        return strategy.run(folded, rows, experts)
+
+    # `vmap` must fold its axis in out here, or it would map the strategies' backward passes.
+    staged = Staged(Target.of("xla", mesh=layout.mesh), lambda: BACKENDS["xla"], run)
+    y = staged(routed, vary_like(experts, routed))
     if varying_axes(y) & set(tensor):  # The tokens were equal along it, but not typed so.
         y = lax.psum(jnp.where(lax.axis_index(tensor) == 0, y, 0), tensor)
     return y.astype(routed.x.dtype), dropped

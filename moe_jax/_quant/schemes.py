@@ -69,9 +69,9 @@ class Integers:
         zero = 2 ** (self.bits - 1) if zero_points is None else spread(zero_points, block, shape)
         return (parts.codes.astype(jnp.float32) - zero) * spread(parts.scales, block, shape)
 
-    def reach(self, scales: jax.Array, has_zero_points: bool) -> float:
+    def reach(self, scales: jax.Array, has_zero_points: bool) -> jax.Array:
         most_steps = 2**self.bits - 1 if has_zero_points else 2 ** (self.bits - 1)
-        return float(jnp.abs(scales).max()) * most_steps
+        return jnp.abs(scales).max() * most_steps
 
     def _codes(self, steps: jax.Array, zero: jax.Array | int) -> jax.Array:
         return jnp.clip(jnp.round(steps) + zero, 0, 2**self.bits - 1).astype(jnp.uint8)
@@ -135,7 +135,7 @@ class Scheme:
     round_rows: RowRounding | None = None
     group_sizes: tuple[int | None, ...] = ()
     options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
-    reach: Callable[[jax.Array, bool], float] | None = None
+    reach: Callable[[jax.Array, bool], jax.Array] | None = None
 
     @property
     def block(self) -> Block:
@@ -169,7 +169,7 @@ _MXFP4 = Scheme(
     packing=E2M1_PACKING,
     encode=_encode_mxfp4,
     decode=_decode_mxfp4,
-    reach=lambda scales, _: E2M1.largest * 2.0 ** (int(scales.max()) - E8M0_BIAS),
+    reach=lambda scales, _: E2M1.largest * power_of_two(scales.max().astype(jnp.int32) - E8M0_BIAS),
 )
 
 SCHEMES = {
