@@ -11,10 +11,19 @@ import moe_jax
 from moe_jax import WeightFormat, dequantize, quantize
 from moe_jax._quant.format import scheme_of
 from tests.backends.tiled.test_quantized_kernels import check
+from tests.backends.triton.test_compile import clean_matmuls, layer, operands
 from tests.support.compiler import compile_for_h100, spec
 from tests.support.data import assert_close, normal, random_experts
 from tests.support.formats import OPTIONS
-from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, TRITON_CARD, kernels_of, on
+from tests.support.targets import (
+    CARD,
+    INTERPRETED_SLOW,
+    TRITON,
+    TRITON_CARD,
+    kernels_of,
+    needs_triton,
+    on,
+)
 
 every_option = pytest.mark.parametrize("weight_format", OPTIONS.values(), ids=OPTIONS)
 POWERS = OPTIONS["fp8_block_power_of_two"]
@@ -96,3 +105,12 @@ def test_the_largest_tiles_compile_cleanly(weight_format):
     assert {"moe_up", "moe_down"} <= {kernel.name for kernel in report.kernels}
     assert [(k.name, k.spill_bytes) for k in report.kernels if k.spill_bytes or k.warnings] == []
     assert " fusion(" not in report.hlo
+
+
+@pytest.mark.slow
+@pytest.mark.compile
+@needs_triton
+@every_option
+def test_triton_compiles_them_cleanly(weight_format):
+
+    assert len(clean_matmuls("H100", layer, *operands(512, weight_format=weight_format))) == 2
