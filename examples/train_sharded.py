@@ -56,7 +56,7 @@ def main(_: list[str]) -> None:
         model, optimizer = restore_or_build(manager, mesh)
         for step in range(manager.latest_step() or 0, _LAST.value):
             # A step's batch depends on its number alone, so a resumed run sees the same data.
-            loss, _ = train_step(model, optimizer, jax.random.key(step))
+            loss = train_step(model, optimizer, jax.random.key(step))[0]
             if jax.process_index() == 0:
                 print(f"step {step:4}  loss {float(loss):.5f}", flush=True)
             if (step + 1) % _EVERY.value == 0:

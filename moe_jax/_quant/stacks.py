@@ -74,19 +74,18 @@ def check_range(name: str, w: QuantizedArray) -> None:
         return
     largest = reach(w.scales, w.format.zero_point)
 
-    def refuse(found: Any) -> None:
-        raise ValueError(
-            f"The kernels decode {w.format.name} into 16 bits, so its largest value must lie "
-            f"between {_LEAST_FLOAT16:.1e} and {_MOST_FLOAT16:,}, but the scales of {name} reach "
-            f"{float(found):.1e}. Rescale the weights, or use nvfp4, int8 or fp8."
-        )
+    def refuse(is_wrong: Any, found: Any) -> None:
+        if is_wrong:
+            raise ValueError(
+                f"The kernels decode {w.format.name} into 16 bits, so its largest value must lie "
+                f"between {_LEAST_FLOAT16:.1e} and {_MOST_FLOAT16:,}, but the scales of {name} "
+                f"reach {float(found):.1e}. Rescale the weights, or use nvfp4, int8 or fp8."
+            )
 
-    # Zeros are given the least scale that there is. Weights that were not finite stay so.
-    is_tiny = (largest >= 2**-120) & (largest < _LEAST_FLOAT16)
-    is_outside = is_tiny | ((largest > _MOST_FLOAT16) & jnp.isfinite(largest))
-    if isinstance(largest, jax.core.Tracer):
-        # `vmap` turns the branch into a select, so the callback must look again.
-        check = functools.partial(jax.debug.callback, lambda bad, found: bad and refuse(found))
-        lax.cond(is_outside, lambda: check(is_outside, largest), lambda: None)
-    elif is_outside or jnp.isinf(largest):
-        refuse(largest)
+    is_tiny = (largest >= 2**-120) & (largest < _LEAST_FLOAT16)  # Zeros get the least scale of all.
+    is_outside = is_tiny | (largest > _MOST_FLOAT16)
+    if not isinstance(largest, jax.core.Tracer):
+        return refuse(is_outside, largest)
+    is_outside &= jnp.isfinite(largest)  # Weights that are not finite stay so.
+    # `vmap` takes both branches, so the callback must look again.
+    lax.cond(is_outside, lambda: jax.debug.callback(refuse, is_outside, largest), lambda: None)

@@ -76,7 +76,7 @@ IS_NEW = jax.__version_info__ >= (0, 12)
     ids=["hosts", "hosts and a flag", "one host"],
 )
 def test_ragged_runs_or_says_what_it_needs(placement, flags, runs):
-    refusal = pytest.raises(AssertionError, match="ValueError: dispatch=.*ragged.* needs")
+    refusal = pytest.raises(AssertionError, match=r"ValueError: dispatch=.*ragged.* needs")
     with contextlib.nullcontext() if runs else refusal:
         check(placement, "ragged:1:4096:bf16", XLA_FLAGS=flags)
 

@@ -80,7 +80,7 @@ def _out(
     rows = routed.x if rounding is None else as_fp8(rounding, routed.x)
     outgoing = rows, routed.ids, routed.weights
     (rows, ids, weights), received = link.push(outgoing, seats.token_of_place, seats.counts)
-    x = rows if rounding is None else from_fp8(rounding, *rows, routed.x.dtype)
+    x = rows if rounding is None else from_fp8(rounding, rows[0], rows[1], routed.x.dtype)
     is_live = (jnp.arange(len(routed.x)) < received[:, None]).reshape(-1, 1)
     return Routed(x, jnp.where(is_live, ids, -1), weights), received
 
@@ -105,8 +105,8 @@ def _out_forward(link: Link, rounding: Any, seats: _Seats, routed: Routed) -> An
 
 
 def _out_backward(link: Link, _: Any, kept: Any, cotangents: Any) -> Any:
-    d_arrived, _ = cotangents
-    dx, d_weights = _add_up(link, *kept, (d_arrived.x, d_arrived.weights))
+    (seats, received), (d_arrived, _) = kept, cotangents
+    dx, d_weights = _add_up(link, seats, received, (d_arrived.x, d_arrived.weights))
     return None, d_arrived._replace(x=dx.astype(d_arrived.x.dtype), ids=None, weights=d_weights)
 
 

@@ -1,4 +1,4 @@
-"""Rows that a kernel writes into its peers' memory, with a stand-in for devices that are no GPUs."""
+"""Rows that a kernel writes into its peers' memory, with a stand-in where there is no GPU."""
 
 import functools
 from typing import Any, NamedTuple
