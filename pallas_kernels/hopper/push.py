@@ -64,9 +64,11 @@ def push_rows(
 
         @pl.loop(0, len(distances))
         def _(region: jax.Array) -> None:
-            ahead = lax.axis_index(axes) + distances.start % ranks + ranks + region * distances.step
-            peer = {axes: lax.rem(ahead, jnp.int32(ranks))}
-            *targets, counts_there = (plgpu.remote_ref(out, peer) for out in outputs)
+            peer = None  # In a program for one device, Mosaic cannot name even that one.
+            if ranks > 1:
+                ahead = distances.start % ranks + ranks + region * distances.step
+                peer = {axes: lax.rem(lax.axis_index(axes) + ahead, jnp.int32(ranks))}
+            *targets, counts_there = (plgpu.remote_ref(a, peer) if peer else a for a in outputs)
             count = counts_gmem[region]
 
             @pl.loop(block, count, step=blocks)

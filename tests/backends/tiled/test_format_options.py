@@ -74,7 +74,8 @@ def test_a_scale_is_the_least_power_of_two_that_fits(backend):
 @on(CARD, *TRITON)
 @every_option
 def test_on_sizes_that_no_block_divides(backend, weight_format):
-    check(backend, quantize(uneven(random_experts(2, 192, 320, bias=True)), weight_format), 9)
+    """With few tokens, one near tie in a large activation's fp8 code would decide the result."""
+    check(backend, quantize(uneven(random_experts(2, 192, 320, bias=True)), weight_format), 45)
 
 
 @on(INTERPRETED_SLOW, CARD, *TRITON)
