@@ -65,7 +65,11 @@ exact_operands = operands  # Of `rows @ matrix`: in a format, the rounded rows a
 def check_split(sizes: Mapping[str, int], form: WeightFormat | None, ep: int, tp: int) -> None:
     """Raises `ValueError` unless these devices can share a layer of this "E" and "I"."""
     mesh = jax.sharding.AbstractMesh((tp, ep), ("tensor", "expert"))
-    Layout.of(Parallel(mesh, "expert", "tensor")).fit({"H": 1, **sizes}, form)
+    if Layout.of(Parallel(mesh, "expert", "tensor")).fit({"H": 1, **sizes}, form).deals_experts:
+        raise ValueError(
+            "this tensor axis would cut the format's blocks, so the layer gives each device whole "
+            "experts. Time that as expert parallelism."
+        )
 
 
 def require_memory(nbytes: int) -> None:

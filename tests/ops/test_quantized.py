@@ -155,7 +155,7 @@ MISTAKES = {
     "one of fp8, fp8_block": lambda: quantize(jnp.ones((2, 2)), "fp4"),
     "32 or 64 or 128 or None, but got 48": lambda: WeightFormat("int4", 48),
     "For mxfp4, group_size must be 32": lambda: quantize(jnp.ones((2, 2)), "mxfp4", group_size=128),
-    "int8 has no zero points": lambda: WeightFormat("int8", zero_point=True),
+    "nvfp4 has no zero points": lambda: WeightFormat("nvfp4", zero_point=True),
     "inside it": lambda: quantize(jnp.ones((2, 2)), WeightFormat("int4"), group_size=32),
     "[..., K, N] with K, N ≥ 1, but got (4,)": lambda: quantize(jnp.ones(4), "int8"),
     "already quantised, as int8": lambda: quantize(quantize(jnp.ones((2, 2)), "int8"), "fp8"),
