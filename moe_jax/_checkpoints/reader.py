@@ -18,9 +18,8 @@ from moe_jax._experts.weights import MATRICES
 from moe_jax._layer.convert import metadata_for
 from moe_jax._layer.settings import layout_of
 from moe_jax._layer.variables import QuantizedWeight
-from moe_jax._quant.array import QuantizedArray, pack_matrix
+from moe_jax._quant.array import QuantizedArray, check_range, pack_matrix
 from moe_jax._quant.format import WeightFormat
-from moe_jax._quant.stacks import check_range
 
 _ROUTING = "w_router", "b_router", "shared_w_router", "router_norm_scale", "expert_scale"
 _pack = jax.jit(pack_matrix, static_argnums=1)

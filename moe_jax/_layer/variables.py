@@ -9,10 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_jax._base import checks
-from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray, checked_matrix, format_of
+from moe_jax._quant.array import (
+    ARRAY_FIELDS,
+    QuantizedArray,
+    check_range,
+    checked_matrix,
+    format_of,
+)
 from moe_jax._quant.format import WeightFormat
 from moe_jax._quant.schemes import SCHEMES
-from moe_jax._quant.stacks import check_range
 
 _CODES = "_codes"
 # Two formats' arrays may differ only in their names, which `nnx.merge` ignores, so codes carry a

@@ -8,15 +8,18 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
-from moe_jax._quant.format import WeightFormat, scheme_of
+from moe_jax._quant.format import FormatLike, WeightFormat, scheme_of
 from moe_jax._quant.rounding import activation_codes
 from moe_jax._quant.schemes import Parts
 
 ARRAY_FIELDS = "codes", "scales", "zero_points", "global_scale", "input_scale"
+_LEAST_FLOAT16, _MOST_FLOAT16 = 2**-14, 65_504  # With all of its precision.
 
 
 @jax.tree_util.register_dataclass
@@ -42,8 +45,64 @@ class QuantizedArray:
     format: WeightFormat = dataclasses.field(kw_only=True, metadata={"static": True})
     padding: int = dataclasses.field(default=0, kw_only=True, metadata={"static": True})
 
+    @classmethod
+    @with_standard_promotion
+    def from_codes(
+        cls,
+        codes: ArrayLike,
+        scales: ArrayLike,
+        format: FormatLike,
+        *,
+        zero_points: ArrayLike | None = None,
+        global_scale: ArrayLike | None = None,
+        input_scale: ArrayLike | None = None,
+    ) -> "QuantizedArray":
+        """Packs the result of your own quantiser for the kernels. Nothing is rounded.
+
+        >>> w = QuantizedArray.from_codes(jnp.array([[131], [126]]), jnp.array([[0.5]]), "int8")
+        >>> w.shape, w.to_codes()["codes"].tolist()
+        ((2, 1), [[131], [126]])
+
+        Args:
+          codes: [..., K, N], one for each weight: float8_e4m3fn, or unsigned values in any integer
+            type. docs/quantization.md says what each stands for.
+          scales: As the attribute. Where that is float32, they may also be 16-bit floats.
+          format: A `WeightFormat`, or the name of one.
+          zero_points: As the attribute, if the format has them.
+          global_scale: Likewise.
+          input_scale: Likewise.
+        """
+        weight_format = format if isinstance(format, WeightFormat) else WeightFormat(format)
+        if len(shape := np.shape(codes)) < 2 or 0 in shape[-2:]:
+            raise ValueError(f"codes must have shape [..., K, N] with K, N ≥ 1, but got {shape}.")
+        scheme, model = scheme_of(weight_format), abstract_matrix(shape[-2:], weight_format)
+        models = vars(model) | {"codes": jax.eval_shape(unpack_matrix, model).codes}
+        given = codes, scales, zero_points, global_scale, input_scale
+        arrays = {}
+        for name, value in zip(ARRAY_FIELDS, given, strict=True):
+            if (value is None) != (models[name] is None):
+                raise ValueError(
+                    f"{weight_format} {'needs' if value is None else 'has no'} {name}."
+                )
+            if value is not None:
+                bits = 8 if name == "scales" else scheme.coding.bits
+                arrays[name] = _as_stored(name, value, models[name].dtype, bits)
+        arrays["codes"] = map_matrices(scheme.packing.pack, arrays["codes"], shape[:-2])
+        result = dataclasses.replace(model, **arrays)
+        checked_matrix("from_codes(...)", result)
+        check_range("these codes", result)
+        return result
+
+    @with_standard_promotion
+    def to_codes(self) -> dict[str, Any]:
+        """The arguments with which `from_codes` makes this array, by name."""
+        codes = map_matrices(lambda one: unpack_matrix(one).codes, self, self.shape[:-2])
+        arrays = {name: a for name in ARRAY_FIELDS if (a := getattr(self, name)) is not None}
+        return arrays | {"codes": codes, "format": self.format}
+
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the matrices that it stands for."""
         *stack, blocks, outputs, _ = self.codes.shape
         return *stack, blocks * scheme_of(self.format).packing.depth - self.padding, outputs
 
@@ -181,6 +240,59 @@ def checked_matrix(name: str, value: Any) -> Matrix:
                 f"{expected}, but got {found}."
             )
     return jax.tree.map(jnp.asarray, value)
+
+
+def check_range(name: str, w: QuantizedArray) -> None:
+    """Raises if the kernels would decode `w` into 16-bit floats that cannot hold it.
+
+    Other formats' scales, and those of whole columns, are applied to the float32 sums.
+    """
+    reach = w.format.group_size and scheme_of(w.format).reach
+    if not reach or not w.scales.size:
+        return
+    largest = reach(w.scales, w.format.zero_point)
+
+    def refuse(is_wrong: Any, found: Any) -> None:
+        if is_wrong:
+            raise ValueError(
+                f"The kernels decode {w.format.name} into 16 bits, so its largest value must lie "
+                f"between {_LEAST_FLOAT16:.1e} and {_MOST_FLOAT16:,}, but the scales of {name} "
+                f"reach {float(found):.1e}. Rescale the weights, or use nvfp4, fp8 or plain int8."
+            )
+
+    is_tiny = (largest >= 2**-120) & (largest < _LEAST_FLOAT16)  # Zeros get the least scale of all.
+    is_outside = is_tiny | (largest > _MOST_FLOAT16)
+    if not isinstance(largest, jax.core.Tracer):
+        return refuse(is_outside, largest)
+    is_outside &= jnp.isfinite(largest)  # Weights that are not finite stay so.
+    # `vmap` takes both branches, so the callback must look again.
+    lax.cond(is_outside, lambda: jax.debug.callback(refuse, is_outside, largest), lambda: None)
+
+
+def _as_stored(name: str, value: Any, dtype: jnp.dtype, bits: int) -> jax.Array:
+    """One of a user's plain arrays, in the stored `dtype`. No value may change on the way."""
+    array = value if isinstance(value, np.ndarray) else checks.array(name, value)
+    is_known = not isinstance(array, jax.core.Tracer) and array.size > 0
+    if jnp.issubdtype(dtype, jnp.integer):
+        if not jnp.issubdtype(array.dtype, jnp.integer):
+            raise TypeError(f"{name} must hold integers, but its dtype is {array.dtype}.")
+        if is_known and not 0 <= int(array.min()) <= int(array.max()) < 2**bits:
+            raise ValueError(
+                f"{name} must lie between 0 and {2**bits - 1}, but go from {array.min()} to "
+                f"{array.max()}. To make signed ones unsigned, add {2 ** (bits - 1)}."
+            )
+    elif array.dtype != dtype and (dtype != jnp.float32 or array.dtype not in checks.FLOAT_DTYPES):
+        raise TypeError(f"{name} must be {dtype}, but its dtype is {array.dtype}.")
+    elif is_known and not jnp.isfinite(array).all():
+        raise ValueError(f"{name} must be finite.")
+    elif (
+        is_known
+        and name == "scales"
+        and dtype.itemsize == 1
+        and np.signbit(np.float32(array)).any()
+    ):
+        raise ValueError("8-bit scales must not be negative, since the kernels read no sign there.")
+    return jnp.asarray(array.astype(dtype))
 
 
 def _describe(array: jax.Array | None, stack: tuple[int, ...]) -> str:

@@ -11,6 +11,7 @@ from flax import nnx
 import moe_jax
 from examples import train
 from tests.support.data import assert_close, normal
+from tests.support.docs import run_examples
 from tests.support.targets import CARD, TRITON, TRITON_CARD, on
 
 X = normal(0, (3, 20, 64))
@@ -104,3 +105,14 @@ def test_the_example_learns_and_evens_out_its_load():
     losses, loads = np.transpose(list(train.train(100)))
     assert losses[-10:].mean() < losses[0] / 2
     assert loads[-10:].mean() < 1 + (loads[:10].mean() - 1) / 2
+
+
+@pytest.mark.slow
+def test_the_guides_muon_makes_each_expert_a_matrix_of_its_own():
+    names = run_examples("docs/training.md")
+    params = nnx.state(names["layer"], nnx.Param)
+    gradients = jax.tree.map(lambda w: normal(0, w.shape, jnp.float32), params)
+    updates, _ = names["muon"].update(gradients, names["muon"].init(params), params)
+    alone, matrix = optax.contrib.muon(1e-2), gradients["w_down"][3]
+    expected, _ = alone.update(matrix, alone.init(matrix), matrix)
+    np.testing.assert_allclose(updates["w_down"][3], expected, atol=1e-6)
