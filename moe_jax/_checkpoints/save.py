@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -111,16 +112,22 @@ def _write(
             Weights(Folder(partial), "r+b") as new,
         ):
             copies, rounded = contents_of(new), []
-            for number, name, value in parameters:
+            for (number, _), group in itertools.groupby(parameters, _with_its_gate):
+                values = {name: value for _, name, value in group}
                 with jax.set_mesh(None):  # This process works alone.
-                    if write_parameter(sources[number], copies[number], name, value):
-                        rounded.append(f"layer {number}'s {name}")
+                    for name in values:
+                        if write_parameter(sources[number], copies[number], name, values):
+                            rounded.append(f"layer {number}'s {name}")
             if rounded:
                 warnings.warn(
                     f"save_layers quantised {listing(rounded, 6)}, as the source has codes there. "
                     "Changes that are smaller than a step of its format may be lost.",
                     stacklevel=2,
                 )
+
+
+def _with_its_gate(parameter: _Parameter) -> tuple[int, str]:
+    return parameter[0], parameter[1].replace("w_gate", "w_up")
 
 
 def _check_settings(model: Model, number: int, layer: MoE) -> None:

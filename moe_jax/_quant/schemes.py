@@ -36,8 +36,11 @@ class Parts(NamedTuple):
     global_scale: jax.Array | None = None
 
 
-def _encode_fp8(w: jax.Array, block: Block, powers_of_two: bool = False) -> Parts:
+def _encode_fp8(
+    w: jax.Array, block: Block, powers_of_two: bool = False, factor: Any = None
+) -> Parts:
     scales = e4m3_scales(block_max(jnp.abs(w), block), powers_of_two)
+    scales = scales if factor is None else jnp.full_like(scales, factor)
     return Parts(E4M3.round(w / spread(scales, block, w.shape)).astype(jnp.float8_e4m3fn), scales)
 
 
@@ -91,9 +94,10 @@ def _decode_mxfp4(parts: Parts, block: Block) -> jax.Array:
     return decode_e2m1(parts.codes) * spread(scales, block, parts.codes.shape)
 
 
-def _encode_nvfp4(w: jax.Array, block: Block) -> Parts:
+def _encode_nvfp4(w: jax.Array, block: Block, factor: Any = None) -> Parts:
     largest = block_max(jnp.abs(w), block)
     global_scale = scale_for(largest.max(), E2M1.largest * E4M3.largest)
+    global_scale = global_scale if factor is None else factor
     scales = E4M3.round(largest / E2M1.largest / global_scale)
     steps = spread(scales * global_scale, block, w.shape)
     codes = encode_e2m1(jnp.where(steps > 0, w / steps, 0))
@@ -107,7 +111,8 @@ def _decode_nvfp4(parts: Parts, block: Block) -> jax.Array:
     return jax.lax.optimization_barrier(decode_e2m1(parts.codes) * scales) * parts.global_scale
 
 
-type Encoder = Callable[[jax.Array, Block], Parts]
+# Takes a matrix and a block. A format with one scale for the whole matrix takes that as `factor`.
+type Encoder = Callable[..., Parts]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Every family computes what transformers computes, and knows which of its layers are dense."""
 
+import json
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -112,6 +114,10 @@ def test_a_layer_out_of_range_names_those_available(copy):
         ("olmoe", {"routed_scaling_factor": 2.5}, "routed_scaling_factor in .*does otherwise"),
         ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob in .*does otherwise"),
         ("mixtral", {"normalize_expert_weights": False}, "normalize_expert_weights in"),
+        ("mixtral", {"swiglu_beta": 0.0}, "swiglu_beta in .*does not know this"),
+        ("mixtral", {"mlp_multiplier": 0.5}, "mlp_multiplier in .*does not know this"),
+        ("mixtral", {"mlp_hidden_act": "relu2"}, "mlp_hidden_act in .*does otherwise"),
+        ("qwen2_moe", {"use_shared_expert_gate": False}, "expert_gate in .*does otherwise"),
         ("mixtral", {"expert_capacity": 4}, "expert_capacity in .*does not know this"),
         ("mixtral", {"swiglu_limit": 7.0}, "swiglu_limit in .*does not know this"),
         ("mixtral", {"mlp_layer_types": ["sparse", "odd"]}, "mlp_layer_types in .*one of dense"),
@@ -126,6 +132,13 @@ def test_bad_setting(copy, family, changes, message):
     edit_settings(folder, changes)
     with pytest.raises(ValueError, match=message):
         load_layer(folder, 1)
+
+
+def test_a_null_does_not_normalise(copy):
+    folder = copy(FAMILIES / "glm4_moe/original")
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"norm_topk_prob": None}))
+    assert load_settings(folder)["routing"].normalize is False
 
 
 def test_settings_that_change_nothing(copy):

@@ -132,6 +132,26 @@ def as_floats(name, matrix="w_down"):
     return changed(load_layer(QUANTIZED / name, 0, dequantize=True), matrix)
 
 
+@pytest.mark.filterwarnings("ignore:save_layers quantised")
+@pytest.mark.parametrize("growth", slow_except([0.8, 3], 3))
+@pytest.mark.parametrize("name", slow_except(["modelopt_nvfp4", "fp8_fused"], "modelopt_nvfp4"))
+def test_gate_and_up_keep_a_common_scale(tmp_path, name, growth):
+    layer, old = (load_layer(QUANTIZED / name, 0, dequantize=each) for each in (True, False))
+    layer.w_up[...] *= growth
+    save_layers(tmp_path / "saved", {0: layer}, like=QUANTIZED / name)
+    new = load_layer(tmp_path / "saved", 0).experts
+    is_fp8 = name == "fp8_fused"
+    np.testing.assert_array_equal(
+        *(w.scales if is_fp8 else w.global_scale for w in (new.w_gate, new.w_up))
+    )
+    for saved, wanted in (new.w_gate, layer.w_gate), (new.w_up, layer.w_up):
+        assert relative_error(dequantize(saved), np.float32(wanted[...])) < (
+            0.04 if is_fp8 else 0.1
+        )
+    if growth < 1:
+        jax.tree.map(np.testing.assert_array_equal, new.w_gate, old.experts.w_gate)
+
+
 def too_large():
     layer = load_layer(TINY / "original", 0, dtype=jnp.float32)
     layer.w_up[...] = jnp.full_like(layer.w_up[...], jnp.finfo(jnp.float32).max)
@@ -155,9 +175,13 @@ MISFITS = {
         lambda: as_floats("gptq_reordered"),
         QUANTIZED / "gptq_reordered",
     ),
-    "one scale for several matrices": (
-        lambda: as_floats("fp8_fused", "w_up"),
-        QUANTIZED / "fp8_fused",
+    "one scale for several matrices": (  # Here all the experts share one.
+        lambda: jax.tree.map(lambda w: 3 * w, as_floats("modelopt_nvfp4_fused", "w_up")),
+        QUANTIZED / "modelopt_nvfp4_fused",
+    ),
+    "servers that fuse the two": (
+        lambda: quantize(as_floats("modelopt_nvfp4", "w_up"), "nvfp4"),
+        QUANTIZED / "modelopt_nvfp4",
     ),
 }
 

@@ -145,6 +145,12 @@ def test_scratch_on_32_ranks_is_under_three_times_that_on_one(dispatch):
 
 
 @slow
+@pytest.mark.parametrize("dispatch", ["direct", "direct_ring"])
+def test_so_is_that_of_a_direct_dispatch_on_a_whole_host(dispatch):
+    assert scratch(forward, dispatch, 8) < 3 * scratch(forward, "auto", 1)
+
+
+@slow
 def test_a_training_steps_scratch_does_not_grow_with_the_ranks():
     """On few ranks, XLA hides most scratch in the buffers of the weights' large gradients."""
     assert scratch(train, "auto", 128) < 1.2 * scratch(train, "auto", 32)

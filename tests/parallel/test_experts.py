@@ -103,7 +103,7 @@ def test_a_capacity_drops_each_devices_latest_pairs(dispatch):
             f, s, marks=() if f.name == "fp8_block" else pytest.mark.slow, id=f"{name_of(f)}-{s}"
         )
         for i, f in enumerate(FORMATS)
-        for s in [list(STRATEGIES)[i % 4]]
+        for s in [list(STRATEGIES)[i % 4], *["direct"] * (f.name in ("fp8", "mxfp4_fp8", "nvfp4"))]
     ],
 )
 def test_weight_formats(weight_format, dispatch):

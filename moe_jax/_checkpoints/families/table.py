@@ -275,7 +275,7 @@ FAMILIES = {
     "longcat_flash": Family(
         (t.SOFTMAX, t.BIASED, t.UNNORMALIZED, t.SCALED, t.IDENTITY_EXPERTS),
         width="expert_ffn_hidden_size",
-        defaults={"hidden_act": "silu", "zero_expert_type": "identity", "zero_expert_num": 0},
+        defaults={"hidden_act": "silu", "zero_expert_type": "identity", "zero_expert_num": 256},
         layers=functools.partial(usual_layers, count_key="num_layers"),
         tensors=(
             *named("w_router", "router.classifier.weight"),

@@ -66,7 +66,15 @@ SOFTMAX = fixed("softmax", score="softmax")
 SIGMOID = fixed("sigmoid", score="sigmoid")
 UNNORMALIZED = fixed("not normalised", normalize=False)
 BIASED = fixed("selection bias", use_selection_bias=True)
-MAY_NORMALIZE = Trait("may normalise", lambda config, _: {"normalize": config.flag(*NORMALIZE)})
+
+
+@_trait("may normalise")
+def MAY_NORMALIZE(config: Config, _: Arguments) -> Arguments:
+    # transformers takes a null for false, rather than for the default.
+    is_null = NORMALIZE[0] in config.values and not any(key in config for key in NORMALIZE)
+    return {"normalize": not is_null and config.flag(*NORMALIZE)}
+
+
 SCALED = Trait("scaled", lambda config, _: {"scale": config.number(*SCALE)})
 
 

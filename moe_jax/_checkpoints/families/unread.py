@@ -11,6 +11,7 @@ from moe_jax._checkpoints.families.traits import Arguments
 _OF_THE_BLOCK = re.compile(
     r"expert|moe|rout|topk|top_k|scoring|score_|swiglu|situ_|hash|^shared?_|^n_group$|^gat(e|ing)_"
     r"|^(mlp|ffn)_.*(bias|cap|limit|clamp)|latent|group_limited"
+    r"|^(mlp|ffn)_.*(mult|scale)|^activation_|^capacity_"
 )
 # These concern training, precision, speed, sampling, attention, or another part of the model.
 _OF_SOMETHING_ELSE = re.compile(
@@ -18,6 +19,9 @@ _OF_SOMETHING_ELSE = re.compile(
     r"|dtype|fp32|overlap|implementation|grouped_(mm|gemm)|fusion|parallel"
     r"|^index|indexer|attn|attention|kv_|embed|ngram|mtp_|vision|audio"
 )
+# To switch these off, or to make them zero, may be a change.
+_MATTERS_WHEN_OFF = re.compile(r"norm|alpha|beta|scal|mult")
+_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "swiglu": "swiglu", "relu2": "relu2"}
 
 
 def _is_the(name: str, default: Any = None) -> Callable[[Any, Arguments], bool]:
@@ -54,6 +58,11 @@ _RESTATEMENTS: dict[tuple[str, ...], Callable[[Any, Arguments], bool]] = {
     ("moe_intermediate_size", "expert_hidden_dim"): _is_the("intermediate_size"),
     ("use_mixed_mlp_moe",): lambda value, a: value == bool(a.get("shared_intermediate_size")),
     ("shared_moe_mode",): lambda _, a: not a.get("shared_intermediate_size"),
+    ("use_shared_expert_gate",): _is_the("use_shared_gate", False),
+    ("moe_apply_router_weight_on_input",): _is_the("weight_input", False),
+    ("mlp_hidden_act", "hidden_activation"): lambda value, a: (
+        _ACTIVATIONS.get(value) == a["activation"]
+    ),
     ("moe_gate",): lambda value, _: value == "topk",
     ("use_gated_activation",): lambda value, _: value is True,
     traits.NORMALIZE: _is_the("normalize"),
@@ -76,7 +85,7 @@ def refuse_unread(config: Config, arguments: Arguments, ignored: Collection[str]
             is_harmless = _AGREES[key](value, arguments)
             cause = "This family's block does otherwise"
         else:
-            is_off = not value and "norm" not in key  # To switch a norm off is a change.
+            is_off = not value and not _MATTERS_WHEN_OFF.search(key)
             is_ours = _OF_THE_BLOCK.search(key) and not _OF_SOMETHING_ELSE.search(key)
             is_harmless = is_off or not is_ours
             cause = "It does not know this setting in this family"

@@ -83,6 +83,12 @@ def check_mesh(groups: np.ndarray) -> None:
             "A direct dispatch needs every device of the mesh on one host, with no NCCL_HOSTID. "
             "dispatch='auto' works anywhere."
         )
+    ids = sorted(each.id for each in groups.flat)
+    if device.is_gpu and ids != list(range(len(ids))):
+        raise ValueError(
+            f"A direct dispatch needs a mesh whose devices' ids count up from 0, not {ids}. "
+            "Choose the cards with CUDA_VISIBLE_DEVICES."
+        )
 
 
 def _as_words(array: jax.Array) -> jax.Array:
