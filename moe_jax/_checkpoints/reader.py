@@ -15,7 +15,7 @@ from moe_jax._checkpoints.placement import Share
 from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import DTYPES
 from moe_jax._experts.weights import MATRICES
-from moe_jax._layer.convert import metadata_for
+from moe_jax._layer.convert import metadata_for, split_biases_anew
 from moe_jax._layer.settings import layout_of
 from moe_jax._layer.variables import QuantizedWeight
 from moe_jax._quant.array import QuantizedArray, check_range, pack_matrix
@@ -50,6 +50,7 @@ class Reader:
             else:
                 variable.set_value(self._plain(share, self._dtype_for(name, own)))
             self._pass_over(pieces[name], like=own[0])
+        split_biases_anew(module)
         self.contents.block.refuse_unused()
         stored_dtype = (module.w_router if weight_format else module.w_up).dtype
         module.param_dtype = stored_dtype if self.dtype is None else jnp.dtype(self.dtype)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from moe_jax._base.meshes import on_whole_arrays
-from moe_jax._experts.weights import MATRICES, Experts
+from moe_jax._experts.weights import AXES, MATRICES, Experts
 from moe_jax._layer.nnx_module import MoE
 from moe_jax._layer.settings import layout_of, sizes_of
 from moe_jax._layer.variables import QuantizedWeight
@@ -127,15 +127,25 @@ def _with_experts(layer: MoE, experts: Experts, weight_format: WeightFormat | No
             setattr(layer, name, QuantizedWeight(matrix, metadata))
         else:
             setattr(layer, name, nnx.Param(matrix, **metadata))
+    split_biases_anew(layer)
     return layer
 
 
+def split_biases_anew(layer: MoE) -> None:
+    """They follow their matrices, whose format has just been set."""
+    for name in AXES.keys() - MATRICES:
+        if (bias := getattr(layer, name)) is None:
+            continue
+        if (metadata := metadata_for(layer, name)) != bias.get_metadata():
+            setattr(layer, name, nnx.Param(bias[...], **metadata))
+
+
 def metadata_for(layer: MoE, name: str) -> dict[str, Any]:
-    """That of one of its matrices, for its present format, which may call for another split."""
+    """That of a routed array, for the layer's present format, which may call for another split."""
     metadata, layout = dict(getattr(layer, name).get_metadata()), layout_of(layer)
     if layout and layout.tensor_axes and "out_sharding" in metadata:
-        names = tuple(metadata["out_sharding"])
+        names, rank = tuple(metadata["out_sharding"]), len(AXES[name])
         other = dataclasses.replace(layout, deals_experts=not layout.deals_experts)
-        if names[-3:] == other.metadata(name).get("out_sharding"):
-            metadata["out_sharding"] = names[:-3] + layout.metadata(name)["out_sharding"]
+        if names[-rank:] == other.metadata(name).get("out_sharding"):
+            metadata["out_sharding"] = names[:-rank] + layout.metadata(name)["out_sharding"]
     return metadata

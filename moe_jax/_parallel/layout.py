@@ -65,10 +65,15 @@ class Layout:
         splitting = {*mesh.auto_axes, *jax.tree.leaves(tuple(spec)[: x.ndim - 1])}
         axes = tuple(name for name in mesh.axis_names if name in splitting - mapped_axes())
         layout = cls(Parallel(data_axis=axes), mesh)
-        if layout.size(axes) == 1:
+        if layout.size(layout.open(tuple(set(mesh.axis_names) - mapped_axes()))) == 1:
             return None
         explicit = [tuple(jax.typeof(array).sharding.spec) for array in jax.tree.leaves(others)]
-        if jax.tree.leaves(explicit) or sum(size > 1 for size in mesh.shape.values()) > 1:
+        if layout.size(axes) == 1:
+            warn_once(
+                "moe_jax repeats its work on every device, as no Explicit axis splits the tokens. "
+                "Split them, or pass parallel=moe_jax.Parallel(...)."
+            )
+        elif jax.tree.leaves(explicit) or sum(size > 1 for size in mesh.shape.values()) > 1:
             warn_once(
                 f"moe_jax splits the tokens over {axes}, and gives every device all the weights. "
                 "To split those too, pass parallel=moe_jax.Parallel(...)."

@@ -54,7 +54,12 @@ def test_one_rank_gets_every_token_over_several_rounds(dispatch, small_rounds):
 
 
 @pytest.mark.slow
-@every_strategy
+def test_a_direct_dispatch_with_one_token_and_no_weights():
+    check(parallel_over("direct", expert=8), random_routes(1, 8, 4)[0], None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dispatch", ["all_to_all", "ragged", "ring", "all_gather"])
 @pytest.mark.parametrize(
     "sizes",
     [{"expert": 8}, {"tensor": 2, "expert": 4}, {"data": 2, "fsdp": 2, "expert": 2}],

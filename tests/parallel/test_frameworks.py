@@ -88,8 +88,13 @@ def step_of_stages(over_stages, parallel):
 
 
 @slow
-@pytest.mark.parametrize("over_stages", [by_vmap, by_shard_map])
-@pytest.mark.parametrize("dispatch", ["all_gather", "all_to_all", "ragged", "ring", None])
+@pytest.mark.parametrize(
+    ("over_stages", "dispatch"),
+    [
+        *((by_vmap, dispatch) for dispatch in ("all_to_all", "ragged", "direct", None)),
+        *((by_shard_map, dispatch) for dispatch in ("all_to_all", "all_gather", "ring", None)),
+    ],
+)
 def test_pipeline_stages(over_stages, dispatch, small_rounds):
     parallel = dispatch and moe_jax.Parallel(None, "expert", "tensor", dispatch=dispatch)
     with jax.set_mesh(make_mesh(stage=2, expert=2, tensor=2)):

@@ -25,6 +25,7 @@ def test_the_dispatch_benchmark_in_two_processes(tmp_path):
     in_two_processes("dispatch", "--ep=4", "--routing=static", f"--output={tmp_path}/rows.json")
     rows = json.loads((tmp_path / "rows.json").read_text())
     sent = {row["implementation"]: row["bytes"] for row in rows if row["disposition"] == "passed"}
+    assert sent.pop("direct") == sent.pop("direct_ring") == sent["ragged"]
     assert 0 < sent.pop("ragged") < sent["ring"] / 1.5
     row_bytes = 64 * 2 * 2 + 2 * 8  # Fitted buffers hold 23 of the 24 tokens.
     assert sent == {

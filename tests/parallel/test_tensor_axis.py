@@ -102,13 +102,14 @@ def test_three_blocks_on_two_devices(weight_format, sizes):
         )
 
     parallel, x = parallel_over("all_to_all", **sizes), normal(0, (12, 128), jnp.float32)
-    expected = jax.jit(results)(moe_jax.quantize(build(), weight_format), x)
+    alone = build(weight_format=weight_format)
     made_so = build(weight_format=weight_format, parallel=parallel)
     converted = moe_jax.quantize(build(parallel=parallel), weight_format)
     for layer in made_so, converted:
         codes = layer.experts.w_down.codes
         assert codes.addressable_shards[0].data.size * parallel.mesh.size == codes.size
-        assert_close(jax.jit(results)(layer, x), expected, 1e-5)
+        nnx.update(alone, jax.device_get(nnx.to_pure_dict(nnx.state(layer))))
+        assert_close(jax.jit(results)(layer, x), jax.jit(results)(alone, x), 1e-5)
     assert nnx.get_partition_spec(nnx.state(made_so)) == nnx.get_partition_spec(
         nnx.state(converted)
     )
@@ -117,5 +118,5 @@ def test_three_blocks_on_two_devices(weight_format, sizes):
         moe_jax.quantize(random_experts(4, 128, 384), weight_format),
         random_routes(12, 4, 2),
     )
-    alone = functools.partial(moe_jax.apply_experts, x, *routes, experts)
-    assert_close(alone(parallel=parallel), alone(), 1e-5)
+    apply = functools.partial(moe_jax.apply_experts, x, *routes, experts)
+    assert_close(apply(parallel=parallel), apply(), 1e-5)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental.compute_on import compute_on
 
+from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.device import current_device
 from moe_jax._base.indexing import take
 from moe_jax._parallel.dispatch.exchange import spans_hosts
@@ -33,6 +34,7 @@ class Link(NamedTuple):
         start, stop = self.distances.start, self.distances.stop
         return self._replace(distances=range(-start, -stop, -self.distances.step))
 
+    @with_standard_promotion
     def push(
         self, tree: Any, sources: jax.Array | None, counts: jax.Array
     ) -> tuple[Any, jax.Array]:
