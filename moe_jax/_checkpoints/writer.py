@@ -82,10 +82,11 @@ def _tied_factor(source: Contents, pair: Sequence[Stored]) -> np.float32 | None:
     """The scale of a whole matrix, if gate and up have the same. vLLM would use just one."""
     found = set()
     for matrix in pair:
-        encoding = source.encoding_of(matrix)
-        member = encoding and (encoding.global_scale or encoding.scales)
-        is_whole = member is not None and member.block == (None, None)
-        found.add(np.float32(matrix.read(member).item()) if member and is_whole else None)
+        if (encoding := source.encoding_of(matrix)) is None:
+            return None
+        if (member := encoding.global_scale or encoding.scales).block != (None, None):
+            return None
+        found.add(np.float32(matrix.read(member).item()))
     return found.pop() if len(found) == 1 < len(pair) else None
 
 

@@ -78,7 +78,7 @@ class QuantizedArray:
         scheme, model = scheme_of(weight_format), abstract_matrix(shape[-2:], weight_format)
         models = vars(model) | {"codes": jax.eval_shape(unpack_matrix, model).codes}
         given = codes, scales, zero_points, global_scale, input_scale
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for name, value in zip(ARRAY_FIELDS, given, strict=True):
             if (value is None) != (models[name] is None):
                 raise ValueError(

@@ -163,7 +163,9 @@ def test_settings_that_change_nothing(copy):
 def test_ways_to_say_which_layers_are_dense(copy, changes, expected):
     folder = copy(FAMILIES / "deepseek_v3/original")
     of_nemotron = {"mlp_hidden_act": "relu2", "moe_shared_expert_intermediate_size": 16}
-    edit_settings(folder, {"num_hidden_layers": 4} | of_nemotron | changes)
+    edit_settings(folder, {"num_hidden_layers": 4} | changes)
+    if "model_type" in changes:
+        edit_settings(folder, of_nemotron)
     assert list_moe_layers(folder, ignore_settings=["first_k_dense_replace"]) == expected
 
 
