@@ -3,18 +3,22 @@
 from moe_jax import linen, tuning
 from moe_jax._checkpoints import (
     list_moe_layers,
+    load_adapters,
     load_layer,
     load_layers,
     load_settings,
+    save_adapters,
     save_layers,
 )
 from moe_jax._experts.activations import ClampedSwiGLU, SoftcappedSwiGLU
 from moe_jax._experts.weights import Experts
+from moe_jax._layer.adapters import add_lora, merge_lora
 from moe_jax._layer.convert import dequantize, quantize
 from moe_jax._layer.nnx_module import MoE
 from moe_jax._layer.variables import Frozen, RoutingTable, SelectionBias
+from moe_jax._ops.accumulate import accumulate
 from moe_jax._ops.apply_experts import apply_experts
-from moe_jax._ops.grouped_matmul import grouped_matmul
+from moe_jax._ops.grouped_matmul import grouped_matmul, grouped_matmul_general
 from moe_jax._ops.route import route
 from moe_jax._parallel.config import Parallel
 from moe_jax._quant.array import QuantizedArray
@@ -37,16 +41,22 @@ __all__ = [
     "SelectionBias",
     "SoftcappedSwiGLU",
     "WeightFormat",
+    "accumulate",
+    "add_lora",
     "apply_experts",
     "dequantize",
     "grouped_matmul",
+    "grouped_matmul_general",
     "linen",
     "list_moe_layers",
+    "load_adapters",
     "load_layer",
     "load_layers",
     "load_settings",
+    "merge_lora",
     "quantize",
     "route",
+    "save_adapters",
     "save_layers",
     "tuning",
     "update_selection_bias",

@@ -1,6 +1,9 @@
 import contextlib
+import gc
+from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
 
 from moe_jax._base.context import warn_once
@@ -15,10 +18,19 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+_MAPS = Path("/proc/self/maps")
 _INTERPRETERS = {
     "interpreted": ("hopper", interpreted),
     "triton_interpreted": ("triton", triton_interpreted),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each compiled program maps memory, and Linux allows a process only 65,530 maps."""
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

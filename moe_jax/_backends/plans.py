@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from pallas_kernels.contract import Choices, Coding, Form, Gpu, Tactic
+from pallas_kernels.contract import DENSE, Choices, Coding, Form, Gpu, Tactic
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A tactic for each matmul, all of one form. Only training has the last three."""
+    """A tactic for each matmul, all on the same tiles. Only training has the last three."""
 
     up: Tactic
     down: Tactic
@@ -50,31 +50,44 @@ class Job:
     coding: Coding
     choices: type[Choices[Any]]
     item_bytes: int = 2  # Of the tokens' dtype.
+    rounds_gradients: bool = False  # Whether the backward pass is in fp8 too.
+    batch_invariant: bool = False
+    saved: int = 0  # The activation's arguments, if they are not `up_matrices`.
 
     @property
     def matmuls(self) -> dict[str, Choices]:
         """By their names in `Plan`."""
 
-        def choices(inputs: int, outputs: int, matrices: int = 1, saved: int = 0) -> Choices:
-            shape = self.experts, inputs, outputs
+        def choices(inputs: int, outputs: int, matrices: int = 1, **fields: Any) -> Choices:
+            usual: Any = {
+                "coding": self.coding,
+                "is_training": self.is_training,
+                "item_bytes": self.item_bytes,
+            }
             return self.choices(
-                shape, matrices, self.gpu, self.coding, self.is_training, self.item_bytes, saved
+                (self.experts, inputs, outputs), matrices, self.gpu, **usual | fields
             )
 
         inward, outward = (self.hidden, self.intermediate), (self.intermediate, self.hidden)
-        matmuls = {"up": choices(*inward, self.up_matrices), "down": choices(*outward)}
+        matmuls = {
+            "up": choices(*inward, self.up_matrices, batch_invariant=self.batch_invariant),
+            "down": choices(*outward, batch_invariant=self.batch_invariant),
+        }
         if self.is_training:
-            matmuls["activation_gradient"] = choices(*inward, saved=self.up_matrices)
-            matmuls["input_gradient"] = choices(*outward)
-            matmuls["weight_gradient"] = choices(*inward)
+            is_plain = not self.rounds_gradients  # In fp8, these are like any forward matmul.
+            saved, coding = (
+                (self.saved or self.up_matrices) * is_plain,
+                DENSE if is_plain else self.coding,
+            )
+            matmuls["activation_gradient"] = choices(*inward, saved=saved, is_transposed=is_plain)
+            matmuls["input_gradient"] = choices(*outward, is_transposed=is_plain)
+            matmuls["weight_gradient"] = choices(*inward, coding=coding, is_weight_gradient=True)
         return matmuls
 
     def heuristic(self, rows: int, form: Form | None = None) -> Plan:
         form = form or self.matmuls["up"].choose(rows).form
-        # A weight gradient's tiles cut up the matrices, rather than the rows.
-        heights = {"weight_gradient": self.experts * self.hidden}
         tactics = {
-            name: choices.choose(heights.get(name, rows), form)
+            name: choices.choose(rows, choices.form_beside(form))
             for name, choices in self.matmuls.items()
         }
         return Plan(**tactics)
@@ -82,9 +95,14 @@ class Job:
     def allows(self, plan: Plan) -> bool:
         matmuls = self.matmuls
         return plan.tactics.keys() == matmuls.keys() and all(
-            tactic.form == plan.form and tactic in _listed(matmuls[name])
+            tactic.form == matmuls[name].form_beside(plan.form) and tactic in _listed(matmuls[name])
             for name, tactic in plan.tactics.items()
         )
+
+
+# Takes a job that tells the back end, the device and the weights; one matmul; and its rows. Gives
+# the tactic that was tuned for such a matmul in some layer, if there is one.
+type Lookup = Callable[[Job, Choices, int], Tactic | None]
 
 
 @functools.lru_cache(maxsize=256)  # Outside `jit`, every call checks its plan.

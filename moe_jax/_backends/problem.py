@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax._experts.weights import MATRICES, Experts
+from moe_jax._backends.products import Product
+from moe_jax._experts.weights import Experts, matrices_in
 from moe_jax._quant.array import Matrix, QuantizedArray, format_of
 from moe_jax._quant.format import WeightFormat
 
@@ -21,33 +22,37 @@ class Problem:
     widths: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of the matrices.
     formats: Mapping[str, WeightFormat | None] = dataclasses.field(default_factory=dict)
     arrays: Collection[str] = ()  # The fields of `Experts` that are set.
-    widens_result: bool = False  # Whether bfloat16 operands are to give a float32 result.
+    compute_format: WeightFormat | None = None  # `formats` has it too, though arrays are floats.
+    # For a grouped product, whose dtypes may differ: that, and its two operands' types.
+    product: tuple[Product, Any, Any] | None = None
+
+    @classmethod
+    def of_product(cls, product: Product, lhs: Any, rhs: Any, sizes: Mapping[str, int]) -> Self:
+        kind = product.kind
+        widths = {"K": sizes[kind.lhs[1]], "N": sizes[kind.result[-1]]}
+        formats = {"rhs": _kernel_format(rhs)}
+        return cls(sizes["g"], widths=widths, formats=formats, product=(product, lhs, rhs))
 
 
 def experts_problem(
-    dtype: DTypeLike, experts: Experts, cast_to: DTypeLike | None = None
+    dtype: DTypeLike,
+    experts: Experts,
+    cast_to: DTypeLike | None = None,
+    compute_format: WeightFormat | None = None,
 ) -> Problem:
     """What `apply_experts` asks of a back end, for an x of `dtype`."""
-    matrices = {name: w for name in MATRICES if (w := getattr(experts, name)) is not None}
-    dtypes = _plain_dtypes(**matrices)
+    matrices = matrices_in(experts)
+    dtypes = {} if compute_format else _plain_dtypes(**matrices)
     if cast_to is not None:
         dtypes = dict.fromkeys(dtypes, jnp.dtype(cast_to).name)
     return Problem(
         experts.num_experts,
         {"x": jnp.dtype(dtype).name} | dtypes,
         {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
-        {name: _kernel_format(w) for name, w in matrices.items()},
+        {name: compute_format or _kernel_format(w) for name, w in matrices.items()},
         [name for name, array in vars(experts).items() if array is not None],
+        compute_format=compute_format,
     )
-
-
-def matmul_problem(lhs: jax.Array, rhs: Matrix, result: jnp.dtype) -> Problem:
-    """What `grouped_matmul` asks of a back end."""
-    groups, depth, columns = rhs.shape
-    # Not float16: the backward kernels round the result's gradient, which might leave its range.
-    widens = lhs.dtype == jnp.bfloat16 and result == jnp.float32
-    dtypes = _plain_dtypes(lhs=lhs, rhs=rhs) | ({} if widens else {"the result": result.name})
-    return Problem(groups, dtypes, {"K": depth, "N": columns}, widens_result=widens)
 
 
 def _kernel_format(w: Matrix) -> WeightFormat | None:

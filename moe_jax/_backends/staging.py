@@ -28,9 +28,6 @@ from moe_jax._base.device import (
 )
 from moe_jax._base.meshes import mesh_of
 
-# Takes a function of rows, and rows with a leading axis more. Does what `vmap` would, in one call.
-type Fold = Callable[[Callable[[Any], Any], Any], Any]
-
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -50,27 +47,30 @@ class Target:
         with assume_device(self.device), jax.default_matmul_precision(self.precision):
             return with_standard_promotion(function)(*arguments)
 
-
-def end_to_end(function: Callable[[Any], Any], rows: Any) -> Any:
-    """The `Fold` for a function whose rows do not affect each other."""
-    lengths = jax.tree.leaves(rows)[0].shape[:2]
-    results = function(jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), rows))
-    return jax.tree.map(lambda a: a.reshape(*lengths, *a.shape[1:]), results)
+    def at_lowering(self, context: Any) -> Self:
+        """With the device that the program turns out to be for."""
+        module, device = context.module_context, self.device
+        if not self.is_assumed:
+            devices = module.backend.devices() if module.backend else ()
+            device = lowered_for(context.platforms or module.platforms, devices, device)
+        device = dataclasses.replace(device, is_for_export=module.lowering_parameters.for_export)
+        return dataclasses.replace(self, device=device)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Staged:
-    """`function(choose(), rows, shared)`. Neither function may close over a traced array."""
+    """`function(choose(), rows, shared)`, whose rows do not affect each other.
+
+    Neither function may close over a traced array.
+    """
 
     target: Target
     choose: Callable[[], Backend]  # The back end, for the current device.
     function: Callable[[Backend, Any, Any], Any]
-    fold: Fold = end_to_end
 
     def __call__(self, rows: Any, shared: Any) -> Any:
         leaves, tree = jax.tree.flatten((rows, shared))
-        may_be_split = self.fold is end_to_end and mesh_of(leaves).empty
-        call = _Call(self, self.target.run(self.choose), tree, may_be_split)
+        call = _Call(self, self.target.run(self.choose), tree, may_be_split=mesh_of(leaves).empty)
         jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(*leaves)
         results = _call_p.bind(*leaves, jaxpr=jaxpr, call=call)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -81,7 +81,7 @@ class _Call:
     staged: Staged
     backend: Backend
     tree: Any
-    may_be_split: bool  # Whether its rows are independent, and tracing saw no mesh.
+    may_be_split: bool  # Whether tracing saw no mesh.
 
     def __call__(self, *leaves: jax.Array) -> Any:
         arguments = jax.tree.unflatten(self.tree, leaves)
@@ -101,15 +101,9 @@ class _Call:
 
     def at_lowering(self, context: Any) -> "_Call":
         """This call, for the device that the program turns out to be for."""
-        module, target = context.module_context, self.staged.target
-        device = target.device
-        if not target.is_assumed:
-            devices = module.backend.devices() if module.backend else ()
-            device = lowered_for(context.platforms or module.platforms, devices, device)
-        device = dataclasses.replace(device, is_for_export=module.lowering_parameters.for_export)
-        target = dataclasses.replace(target, device=device)
-        backend = target.run(self.staged.choose)
-        suits_device = not backend.has_tactics or device.name == self.staged.target.device.name
+        target = self.staged.target.at_lowering(context)
+        backend, traced_for = target.run(self.staged.choose), self.staged.target.device
+        suits_device = not backend.has_tactics or target.device.name == traced_for.name
         if backend is self.backend and suits_device:
             return self
         return dataclasses.replace(
@@ -129,6 +123,7 @@ def _lower(context: Any, *values: Any, jaxpr: Any, call: _Call) -> Any:
     return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
 
+@with_standard_promotion
 def _map(leaves: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, call: _Call) -> Any:
     rows, shared = jax.tree.unflatten(call.tree, leaves)
     count = len(jax.tree.leaves(rows))
@@ -137,9 +132,10 @@ def _map(leaves: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, call:
     }
     if size and all(axis is None for axis in axes[count:]):
         in_front = jax.vmap(lambda *a: a, tuple(axes[:count]))
-        rows = jax.tree.unflatten(jax.tree.structure(rows), in_front(*leaves[:count]))
-        fold = with_standard_promotion(call.staged.fold)
-        results = jax.tree.leaves(fold(lambda rows: call.staged(rows, shared), rows))
+        mapped = in_front(*leaves[:count])
+        end_to_end = (a.reshape(-1, *a.shape[2:]) for a in mapped)
+        results = call.staged(jax.tree.unflatten(jax.tree.structure(rows), end_to_end), shared)
+        results = [a.reshape(*mapped[0].shape[:2], *a.shape[1:]) for a in jax.tree.leaves(results)]
     else:
         results = jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(axes))(*_watched(leaves, call))
     return results, [0] * len(results)
@@ -147,37 +143,53 @@ def _map(leaves: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, call:
 
 def _differentiate(primals: Any, tangents: Any, *, jaxpr: Any, call: _Call) -> Any:
     primals = _watched(primals, call)
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def function(*moved: jax.Array) -> Any:
-        arguments = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
-        if call.may_be_split and call.backend.name != "reference":  # That has a forward mode.
-            return _splittable(call, core.jaxpr_as_fun(jaxpr), *arguments.values())
-        return core.jaxpr_as_fun(jaxpr)(*arguments.values())
-
-    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+    moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    function = core.jaxpr_as_fun(jaxpr)
+    if call.may_be_split and call.backend.name != "reference":  # That has a forward mode.
+        function = functools.partial(_splittable, call, function, moving)
+    function, moved = _of_only(moving, function, primals)
+    return jax.jvp(function, moved, [tangents[i] for i in moving])
 
 
-def _splittable_forward(call: _Call, opened: Callable[..., Any], *leaves: jax.Array) -> Any:
-    results, pull_back = jax.vjp(opened, *leaves)
+def _of_only(
+    moving: Sequence[int], function: Callable[..., Any], leaves: Sequence[Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """`function` of the leaves at these places, and those leaves. Frozen ones get no gradient."""
+
+    def of_moved(*moved: jax.Array) -> Any:
+        return function(*(dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))).values())
+
+    return of_moved, [leaves[i] for i in moving]
+
+
+def _splittable_forward(
+    call: _Call, opened: Callable[..., Any], moving: Sequence[int], *leaves: jax.Array
+) -> Any:
+    function, moved = _of_only(moving, opened, leaves)
+    results, pull_back = jax.vjp(function, *moved)
     return _unless_split(results, call.split_among, leaves), (pull_back, leaves)
 
 
-def _splittable_backward(call: _Call, _: Any, kept: Any, cotangents: Any) -> tuple[Any, ...]:
+def _splittable_backward(
+    call: _Call, _: Any, moving: Sequence[int], kept: Any, cotangents: Any
+) -> tuple[Any, ...]:
     """What the forward pass kept has one device's shapes, so several devices must repeat it."""
 
     def floats(gradients: Sequence[Any]) -> list[Any]:
         return [None if g.dtype == jax.dtypes.float0 else g for g in gradients]
 
     def split(devices: int, leaves: Any, cotangents: Any) -> list[Any]:
-        _, pull_back = jax.vjp(functools.partial(call.split_among, devices), *leaves)
-        return floats(pull_back(cotangents))
+        function, moved = _of_only(moving, functools.partial(call.split_among, devices), leaves)
+        return floats(jax.vjp(function, *moved)[1](cotangents))
 
     pull_back, leaves = kept
-    return tuple(_unless_split(floats(pull_back(cotangents)), split, (leaves, cotangents)))
+    gradients = _unless_split(floats(pull_back(cotangents)), split, (leaves, cotangents))
+    return tuple(map(dict(zip(moving, gradients, strict=True)).get, range(len(leaves))))
 
 
-_splittable = jax.custom_vjp(lambda _, opened, *leaves: opened(*leaves), nondiff_argnums=(0, 1))
+_splittable = jax.custom_vjp(
+    lambda _, opened, __, *leaves: opened(*leaves), nondiff_argnums=(0, 1, 2)
+)
 _splittable.defvjp(_splittable_forward, _splittable_backward)
 
 
@@ -189,7 +201,7 @@ def _unless_split(results: Any, split: Callable[..., Any], operands: Sequence[An
     def instead(devices: int, *leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(split(devices, *jax.tree.unflatten(tree, leaves)[1]))
 
-    return structure.unflatten(_either_p.bind(*leaves, count=structure.num_leaves, instead=instead))
+    return structure.unflatten(either_p.bind(*leaves, count=structure.num_leaves, instead=instead))
 
 
 def _lower_either(context: Any, *values: Any, count: int, instead: Callable[..., Any]) -> Any:
@@ -248,11 +260,11 @@ mlir.register_lowering(_watch_p, _refuse_another_backend)
 batching.defvectorized(_watch_p)
 
 
-_either_p = core.Primitive("moe_either")
-_either_p.multiple_results = True
-_either_p.def_impl(lambda *leaves, count, instead: leaves[:count])
-_either_p.def_abstract_eval(lambda *leaves, count, instead: leaves[:count])
-mlir.register_lowering(_either_p, _lower_either)
+either_p = core.Primitive("moe_either")
+either_p.multiple_results = True
+either_p.def_impl(lambda *leaves, count, instead: leaves[:count])
+either_p.def_abstract_eval(lambda *leaves, count, instead: leaves[:count])
+mlir.register_lowering(either_p, _lower_either)
 # Transformed further, it keeps the results that it has, which are right on any number of devices.
 for _rules in batching.primitive_batchers, ad.primitive_jvps:
-    _rules[_either_p] = lambda leaves, others, count, instead: (leaves[:count], others[:count])
+    _rules[either_p] = lambda leaves, others, count, instead: (leaves[:count], others[:count])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from moe_jax._base.context import with_standard_promotion
-from moe_jax._quant.array import with_trained, without_frozen
+from moe_jax._quant.array import is_quantized
 from pallas_kernels.contract import vary_like
 
 type Compute = Callable[[Any, Any], jax.Array]
@@ -27,6 +27,16 @@ def _pick(stacked: Any, index: jax.Array | int) -> Any:
     return jax.tree.map(lambda array: array[index], stacked)
 
 
+def _filled(partial: Any, whole: Any) -> Any:
+    """`partial`, with what `whole` has in place of each None."""
+    return jax.tree.map(
+        lambda own, other: other if own is None else own,
+        partial,
+        whole,
+        is_leaf=lambda a: a is None,
+    )
+
+
 @with_standard_promotion
 def _forward(compute: Compute, experts: jax.Array, tiles: Any, weights: Any) -> jax.Array:
     def run(expert: jax.Array, tile: Any) -> jax.Array:
@@ -39,17 +49,27 @@ def _forward(compute: Compute, experts: jax.Array, tiles: Any, weights: Any) -> 
     return lax.map(lambda item: lax.cond(item[0] >= 0, run, skip, *item), (experts, tiles))
 
 
+def _forward_and_keep(compute: Compute, *primals: Any) -> tuple[jax.Array, Any]:
+    """Keeps the weights that need a gradient apart, with None for the others."""
+    operands = jax.tree.map(lambda primal: primal.value, primals)
+    trained = jax.tree.map(
+        lambda w: None if is_quantized(w) or not w.perturbed else w.value,
+        primals[-1],
+        is_leaf=is_quantized,
+    )
+    return _forward(compute, *operands), (*operands, trained)
+
+
 @with_standard_promotion
-def _backward(
-    compute: Compute, operands: tuple[Any, ...], cotangents: jax.Array
-) -> tuple[Any, ...]:
+def _backward(compute: Compute, kept: tuple[Any, ...], cotangents: Any) -> tuple[Any, ...]:
     """Autodiff would make a gradient the size of all the experts for every tile."""
-    experts, tiles, weights = operands
-    trained = without_frozen(weights)
+    experts, tiles, weights, trained = kept
+    if isinstance(cotangents, jax.custom_derivatives.SymbolicZero):
+        return None, None, None
 
     def run(expert: jax.Array, tile: Any, cotangent: jax.Array) -> Any:
         def with_frozen(tile: Any, own: Any) -> jax.Array:
-            return compute(tile, with_trained(_pick(weights, expert), own))
+            return compute(tile, _filled(own, _pick(weights, expert)))
 
         return jax.vjp(with_frozen, tile, _pick(trained, expert))[1](cotangent)
 
@@ -67,4 +87,4 @@ def _backward(
 
 
 _map_tiles = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_map_tiles.defvjp(lambda compute, *operands: (_forward(compute, *operands), operands), _backward)
+_map_tiles.defvjp(_forward_and_keep, _backward, symbolic_zeros=True)

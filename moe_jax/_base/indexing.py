@@ -13,7 +13,9 @@ def take(array: jax.Array, rows: jax.Array, fill: int = 0) -> jax.Array:
     # Not one row for all of them: the gradient adds a zero to each, and those would queue up.
     spare = jnp.arange(rows.size, dtype=rows.dtype).reshape(rows.shape) % len(array)
     taken = array[jnp.where(is_row, rows, spare)]
-    return jnp.where(is_row.reshape(rows.shape + (1,) * (array.ndim - 1)), taken, fill)
+    return jnp.where(
+        is_row.reshape(rows.shape + (1,) * (array.ndim - 1)), taken, jnp.asarray(fill, array.dtype)
+    )
 
 
 def from_each_row(matrix: jax.Array, columns: jax.Array) -> jax.Array:

@@ -87,13 +87,16 @@ def mesh_of(operands: Any) -> AbstractMesh:
 
 def mapped_axes() -> set[str]:
     """The mesh axes that an enclosing `vmap` has taken as its `spmd_axis_name`."""
+    refuse_explicit_vmap("It takes any leading axes, so call it without the vmap.")
+    return set(get_axis_env().spmd_axis_names)
+
+
+def refuse_explicit_vmap(advice: str) -> None:
     if explicit := sorted(get_axis_env().explicit_mesh_axis_names):
         raise ValueError(
             f"moe_jax cannot run under a vmap whose axis is split over the Explicit {explicit}. "
-            "It takes any leading axes, so call it without the vmap. Or make that mesh axis Auto, "
-            "and give it to vmap as spmd_axis_name."
+            f"{advice} Or make that mesh axis Auto, and give it to vmap as spmd_axis_name."
         )
-    return set(get_axis_env().spmd_axis_names)
 
 
 def _retyped(aval: Any, *, axes: frozenset[str]) -> Any:

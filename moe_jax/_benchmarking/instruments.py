@@ -19,12 +19,13 @@ from moe_jax._backends import choice
 from moe_jax._backends.base import Routed
 from moe_jax._backends.plans import Plan
 from moe_jax._backends.problem import Problem, experts_problem
+from moe_jax._backends.products import Kind, Product
 from moe_jax._backends.staging import Target
 from moe_jax._backends.tiled import grouped
 from moe_jax._backends.tiled.backend import TiledBackend
-from moe_jax._backends.tiled.matmul import choices_for
 from moe_jax._base import checks
 from moe_jax._base.indexing import take
+from moe_jax._benchmarking import command
 from moe_jax._experts import activations
 from moe_jax._experts.activations import ActivationLike
 from moe_jax._experts.weights import Experts
@@ -33,13 +34,18 @@ from moe_jax._parallel import dispatch
 from moe_jax._parallel.config import Parallel
 from moe_jax._parallel.dispatch.exchange import Exchange, Traffic
 from moe_jax._parallel.layout import Layout
-from moe_jax._quant.array import QuantizedArray, format_of, map_matrices, operands
+from moe_jax._quant.array import (
+    QuantizedArray,
+    format_of,
+    map_matrices,
+    operands,
+    quantize_matrix,
+)
 from moe_jax._quant.format import WeightFormat, scheme_of
 from moe_jax._quant.schemes import SCHEMES
 from moe_jax._routing import logits
 from moe_jax._tuning import lookup, rotation, table, timer, trial
-from moe_jax._tuning.timer import Timing
-from pallas_kernels.contract import Choices, Tactic, table_from_sizes
+from pallas_kernels.contract import Choices, Tactic
 
 type Pick = int | str  # A tactic's index, "auto" or "all".
 
@@ -47,29 +53,41 @@ ACTIVATIONS: dict[str, ActivationLike] = {name: name for name in activations.ACT
 ACTIVATIONS["clamped_swiglu"] = activations.ClampedSwiGLU()
 BACKENDS, TUNABLE = choice.BACKEND_NAMES, choice.TUNABLE
 FORMATS, STRATEGIES = tuple(SCHEMES), tuple(dispatch.STRATEGIES)
+TAKE_ACTIVATIONS = tuple(name for name, each in SCHEMES.items() if "activations" in each.options)
 MATMULS = tuple(field.name for field in dataclasses.fields(Plan))
 MAX_EXPERTS, MAX_ROWS, MAX_BUFFERS = checks.MAX_EXPERTS, checks.MAX_ROWS, rotation.MAX_COPIES
 
 # The tuner draws, times and checks with these too, so that its times are the benchmarks'.
 CALLS, RUN_ONCE = trial.CALLS, trial.RUN_ONCE
 normal, uniform_ids, routing_weights = trial.normal, trial.uniform_ids, trial.routing_weights
-time_program, relative_error, bytes_in = timer.measure, trial.relative_error, rotation.bytes_in
-ProfilerError = timer.ProfilerError
+relative_error, bytes_in = trial.relative_error, rotation.bytes_in
+in_sequence, rotate, calls_that_fit = trial.in_sequence, rotation.rotate, rotation.calls_that_fit
+ProfilerError, find_benchmarks = timer.ProfilerError, command.find_benchmarks
 open_table = table.merge  # Raises unless the tuner could add to a file.
 # Baselines and references must compute what the layer does.
 type Activation = activations.Activation  # It has `function` and `is_gated`.
 resolve_activation, logits_of = activations.resolve_activation, logits.logits_of
 exact_operands = operands  # Of `rows @ matrix`: in a format, the rounded rows and decoded matrix.
+# In fp8_block, the last bits of values that the forward pass saved flip codes in the backward pass.
+# Gradients that were not rounded at all are further off than this.
+_FP8_TRAINING_TOLERANCE = 4e-2
 
 
-def check_split(sizes: Mapping[str, int], form: WeightFormat | None, ep: int, tp: int) -> None:
-    """Raises `ValueError` unless these devices can share a layer of this "E" and "I"."""
-    mesh = jax.sharding.AbstractMesh((tp, ep), ("tensor", "expert"))
-    if Layout.of(Parallel(mesh, "expert", "tensor")).fit({"H": 1, **sizes}, form).deals_experts:
+def check_split(
+    sizes: Mapping[str, int], form: WeightFormat | None, ep: int, tp: int, fsdp: int
+) -> None:
+    """Raises `ValueError` unless these devices can share a layer of this "E", "H" and "I"."""
+    mesh = jax.sharding.AbstractMesh((fsdp, tp, ep), ("fsdp", "tensor", "expert"))
+    if Layout.of(Parallel(mesh, "expert", "tensor", None, "fsdp")).fit(sizes, form).deals_experts:
         raise ValueError(
             "this tensor axis would cut the format's blocks, so the layer gives each device whole "
             "experts. Time that as expert parallelism."
         )
+
+
+def multiplies_fp8(form: WeightFormat) -> bool:
+    """Whether its forward pass runs on the fp8 tensor cores."""
+    return scheme_of(form).coding.multiplies_fp8
 
 
 def require_memory(nbytes: int) -> None:
@@ -79,36 +97,48 @@ def require_memory(nbytes: int) -> None:
         )
 
 
-def time_calls(
-    reads: tuple[float, float] | None,
-    buffers: int | None,
-    compiler_options: dict[str, Any],
-    function: Callable[..., Any],
-    x: Any,
-    calls: Sequence[tuple[Any, ...]],
-    *shared: Any,
-) -> tuple[Callable[[], list[Any]], Timing]:
-    """A program that runs `function(x, *call, *shared)` for each call, and the times of one call.
+def copies_for(reads: tuple[float, float], operands: Any) -> int:
+    """`reads` is the bytes that each call and that any call reads."""
+    return rotation.copies_for(rotation.Reads(*reads), operands)
 
-    XLA may do work that does not depend on `x` once for all the calls. `reads` is the bytes that
-    each call and that any call reads, from which the number of `buffers` follows if it is None.
-    """
-    copies = buffers or (rotation.copies_for(rotation.Reads(*reads), (x, shared)) if reads else 1)
-    if copies > 1:
-        require_memory((copies - 1) * bytes_in((x, shared)))
-    arguments = rotation.rotate(copies, x, calls, *shared)
-    compiled = jax.jit(trial.in_sequence(function)).lower(*arguments).compile(compiler_options)
-    if memory := compiled.memory_analysis():
-        require_memory(memory.temp_size_in_bytes + memory.output_size_in_bytes)
-    program = functools.partial(compiled, *arguments)
-    return program, time_program(program).per_call(len(arguments[1]))
+
+def largest_error(actual: Any, expected: Any) -> jax.Array:
+    """`relative_error`, inside a program."""
+    errors = jnp.stack(jax.tree.leaves(jax.tree.map(trial._error_of_array, actual, expected)))
+    return jnp.where(jnp.isnan(errors).any(), jnp.nan, errors.max())
+
+
+class Timing(NamedTuple):
+    """The tuner's figures, with a count of the kernels and copies that a GPU ran."""
+
+    microseconds: float
+    by_kernel: dict[str, float]
+    launches: float | None = None
+
+    @classmethod
+    def of_runs(cls, runs: Sequence[Sequence[timer.Kernel]]) -> "Timing":
+        return cls(*timer.summarize(runs), len(runs[0]) if _has_gpu() else None)
+
+    def per_call(self, calls: int) -> "Timing":
+        times = timer.Timing(self.microseconds, self.by_kernel).per_call(calls)
+        return Timing(*times, self.launches and self.launches / calls)
+
+
+def _has_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def time_program(program: Callable[[], Any]) -> Timing:
+    if _has_gpu():
+        return Timing.of_runs(timer.trace(program, timer.GPU_RUNS))
+    return Timing(*timer.measure(program))
 
 
 def time_elsewhere(run: Callable[[int], Sequence[Any]], calls: int) -> Timing:
     """`run(count)` runs a program that often, and gives each kernel's start ns, end ns and name."""
-    runs = timer.GPU_RUNS if jax.default_backend() == "gpu" else timer.HOST_RUNS
+    runs = timer.GPU_RUNS if _has_gpu() else timer.HOST_RUNS
     kernels = itertools.starmap(timer.Kernel, run(runs))
-    return timer.summarize(timer.split_runs(kernels, runs)).per_call(calls)
+    return Timing.of_runs(timer.split_runs(kernels, runs)).per_call(calls)
 
 
 class Variant(NamedTuple):
@@ -130,11 +160,14 @@ class Layer:
     activation: ActivationLike
     is_training: bool
     ranks: int
+    compute_format: WeightFormat | None = None
+    batch_invariant: bool = False
 
     def backend(self, name: str, to_tune: bool = False) -> str:
         """Resolves "auto", or raises `ValueError` with the reason that there is none."""
         choose = choice.choose_tunable_backend if to_tune else choice.choose_backend
-        return choose(name, experts_problem(self.dtype, self.experts)).name
+        problem = experts_problem(self.dtype, self.experts, self.dtype, self.compute_format)
+        return choose(name, problem).name
 
     def variants(
         self,
@@ -145,7 +178,8 @@ class Layer:
     ) -> Iterator[Variant]:
         """The cross product of each matmul's picks. "all" means all that go with the others."""
         rows = math.ceil(tokens * self.top_k / self.ranks)
-        job = choice.BACKENDS[backend].job(self.experts, self.top_k, self.dtype, self.is_training)
+        settings = self.top_k, self.dtype, self.is_training
+        job = choice.BACKENDS[backend].job(self.experts, *settings, *self._numerics)
         matmuls, automatic = job.matmuls, lookup.plan_for(job, rows)
         options = [_picked(matmuls[name], each) for name, each in picks.items()]
         check_count(math.prod(map(len, options)))
@@ -170,7 +204,8 @@ class Layer:
 
     def between_collectives(self, backend: str) -> trial.Layer:
         """What a rank runs: `apply_experts`, told that it has only its share of the rows."""
-        pipeline = Pipeline(resolve_activation(self.activation), False, Target.of(backend))
+        activation = resolve_activation(self.activation)
+        pipeline = Pipeline(activation, False, Target.of(backend), *self._numerics)
         return lambda *arrays: pipeline(Routed(*arrays[:3]), arrays[3], 1 / self.ranks)
 
     def step(self, layer: trial.Layer) -> Callable[..., Any]:
@@ -178,17 +213,21 @@ class Layer:
         is_frozen = format_of(self.experts.w_up) is not None
         return trial.with_gradients(layer, is_frozen) if self.is_training else layer
 
-    def calls_that_fit(self, calls: int) -> int:
-        """A program keeps every call's gradients."""
-        has_gradients = self.is_training and format_of(self.experts.w_up) is None
-        return rotation.calls_that_fit(calls, bytes_in(self.experts)) if has_gradients else calls
-
     def reads(self, x: jax.Array, routes: Sequence[Any]) -> tuple[float, float]:
         return rotation.Reads.of_layer(x, routes, self.experts)
 
     @property
     def tolerance(self) -> float:
-        return trial.tolerance(self.dtype, self.experts.w_up, self.is_training)
+        if (form := self.compute_format) is None:
+            return trial.tolerance(self.dtype, self.experts.w_up, self.is_training)
+        if self.is_training and form.name == "fp8_block":
+            return _FP8_TRAINING_TOLERANCE
+        rounded = jax.eval_shape(lambda w: quantize_matrix(w[0], form), self.experts.w_up)
+        return trial.tolerance(self.dtype, rounded, self.is_training)
+
+    @property
+    def _numerics(self) -> tuple[WeightFormat | None, bool]:
+        return self.compute_format, self.batch_invariant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,8 +250,10 @@ class Matmul:
 
         Raises `ValueError` if the back end of this name has none.
         """
-        groups, k, n = self.b.shape
-        problem = Problem(groups, {"A": self.a.dtype.name}, {"k": k, "n": n})
+        (groups, k, n), dtype = self.b.shape, jnp.dtype(self.a.dtype)
+        product = Product(Kind.TRANSPOSED if self.is_transposed else Kind.PLAIN, dtype)
+        rhs = jax.ShapeDtypeStruct((groups, n, k), dtype) if self.is_transposed else self.b
+        problem = Problem(groups, widths={"k": k, "n": n}, product=(product, self.a, rhs))
         chosen = choice.choose_backend(name, problem)
         backend = chosen.name
         if not isinstance(chosen, TiledBackend):
@@ -220,14 +261,11 @@ class Matmul:
                 raise ValueError(f"the {backend} back end has no tactics")
             return [Variant(backend)]
         kernels = chosen.kernels(self.a.dtype)
-        choices = choices_for(kernels, self.a, self.b, is_training=self.is_transposed)
+        choices = grouped.choices_for(kernels, product, self.a, rhs, groups, dtype)
 
         def run(tactic: Tactic, a: jax.Array, b: Any, sizes: jax.Array) -> jax.Array:
             starts = jnp.cumsum(jnp.pad(sizes, (1, 0)))
-            if not self.is_transposed:
-                return grouped.forward(kernels, a, b, starts, a.dtype, tactic)
-            tiles = table_from_sizes(sizes, len(a), tactic.tile_rows)
-            return grouped.transposed_matmul(kernels, a, b, starts, tiles, tactic)
+            return grouped.multiply(kernels, product, a, b, starts, dtype, tactic)
 
         def variant(pick: Any, fields: Mapping[str, int]) -> Variant:
             if isinstance(tactic := pick or self._with_fields(choices, fields), str):
@@ -316,11 +354,12 @@ class Strategy(NamedTuple):
 
 @jax.jit
 def plain_codes(w: QuantizedArray) -> jax.Array:
-    """[E, N, bytes along K]. Of two `mxfp4` codes, the first is the low one."""
+    """[E, N, bytes along K]. Of two 4-bit codes, the first is the low one."""
 
     def convert(blocks: jax.Array) -> jax.Array:
-        codes = scheme_of(w.format).packing.unpack(blocks)[: w.shape[1]].T.view(jnp.uint8)
-        return codes[:, ::2] | codes[:, 1::2] << 4 if w.format.name == "mxfp4" else codes
+        scheme = scheme_of(w.format)
+        codes = scheme.packing.unpack(blocks)[: w.shape[1]].T.view(jnp.uint8)
+        return codes[:, ::2] | codes[:, 1::2] << 4 if scheme.coding.bits == 4 else codes
 
     return map_matrices(convert, w.codes, w.shape[:1])
 

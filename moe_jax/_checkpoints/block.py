@@ -10,7 +10,7 @@ from moe_jax._checkpoints.layouts import Layout, Layouts
 from moe_jax._checkpoints.tensors import Tensor, Weights
 
 # A language model, one without its head, and the ways in which other models nest one.
-_ROOT = r"(?:(?:model|language_model|llm|backbone|transformer|thinker|decoder)\.)*"
+ROOT = r"(?:(?:model|language_model|llm|backbone|transformer|thinker|decoder)\.)*"
 
 
 class Block:
@@ -20,7 +20,7 @@ class Block:
         self.weights, self.family = weights, family
         beside = {each.name[1:].split(".")[0] for each in family.layouts if each.name[0] == "/"}
         layers, parts = "|".join(map(re.escape, layer_names)), "|".join({*family.blocks, *beside})
-        matches = map(re.compile(rf"({_ROOT}(?:{layers}))(?:{parts})\.").match, weights.names)
+        matches = map(re.compile(rf"({ROOT}(?:{layers}))(?:{parts})\.").match, weights.names)
         prefixes = {match.string: match[1] for match in matches if match}
         self._names = prefixes.keys()
         self._layer = self._only(sorted({*prefixes.values()}) or [f"model.{layer_names[0]}"])

@@ -5,11 +5,12 @@ import numpy as np
 from moe_jax._checkpoints.block import Block
 from moe_jax._checkpoints.encodings.base import Encoding, positive, refuse_bias
 from moe_jax._checkpoints.encodings.methods import CODES, Quantization
+from moe_jax._checkpoints.layouts import GATE_AND_UP
 from moe_jax._checkpoints.members import INDICES, PLAIN, Member
 from moe_jax._checkpoints.model import Model
 from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import FLOATS, Weights
-from moe_jax._experts.weights import AXES
+from moe_jax._experts.weights import AXES, prefix_of
 from moe_jax._layer.parameters import shapes_of
 from moe_jax._layer.settings import Settings, sizes_of
 
@@ -60,7 +61,7 @@ class Contents:
         scale may come from a handful of calibration tokens, and saturate on others.
         """
         assert encoding.input_scale is not None
-        names = [name] if name == "w_down" else ["w_gate", "w_up"]
+        names = [name] if name.endswith("w_down") else [prefix_of(name) + n for n in GATE_AND_UP]
         peers = [piece for name in names for piece in self.pieces.get(name, [])]
         return np.max([positive(piece, encoding.input_scale) for piece in peers])
 

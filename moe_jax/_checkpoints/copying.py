@@ -23,30 +23,37 @@ def check_destination(folder: Path, source: Source) -> None:
         raise ValueError(f"{folder} is the source checkpoint or lies within it. Give a new folder.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(
-            f"{folder} exists, and is not an empty folder. save_layers overwrites nothing."
+            f"{folder} exists, and is not an empty folder. moe_jax overwrites nothing."
         )
     if os.path.ismount(folder) or folder == Path.cwd():
         raise ValueError(f"{folder} is in use and cannot be replaced. Give a new folder inside it.")
 
 
 @contextlib.contextmanager
-def copy_of(source: Source, weight_files: Collection[str], folder: Path) -> Iterator[Path]:
-    """Yields a hidden folder to change, which has no config.json until the very end."""
+def whole_or_absent(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder to fill, which takes the name if nothing is raised."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     partial = folder.with_name(f".{folder.name}.partial-{secrets.token_hex(4)}")
     partial.mkdir()
     try:
-        for name in _files_to_copy(source, weight_files):
-            _copy(source, name, partial)
         yield partial
-        for path in partial.rglob("*"):
-            _sync(path)
-        _sync(_copy(source, _CONFIG, partial))
         if folder.exists():
             folder.rmdir()  # This fails if something has been put there since.
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def copy_of(source: Source, weight_files: Collection[str], folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder to change, which has no config.json until the very end."""
+    with whole_or_absent(folder) as partial:
+        for name in _files_to_copy(source, weight_files):
+            _copy(source, name, partial)
+        yield partial
+        for path in partial.rglob("*"):
+            sync(path)
+        sync(_copy(source, _CONFIG, partial))
 
 
 def _files_to_copy(source: Source, weight_files: Collection[str]) -> list[str]:
@@ -72,7 +79,7 @@ def _copy(source: Source, name: str, folder: Path) -> Path:
     return shutil.copyfile(path, folder / name)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     """Some file systems report a full disk only now."""
     if path.is_file():
         with path.open("r+b") as file:

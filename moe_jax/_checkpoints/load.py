@@ -56,7 +56,7 @@ def load_layer(
       revision: A branch, tag or commit of the Hub repository.
       token: A Hub access token; by default, the one that huggingface_hub has saved.
       **settings: Any other setting of `MoE` that the checkpoint leaves open, such as
-        `router_dtype`.
+        `router_dtype`. With `shared_weight_format=None`, a quantised shared expert becomes floats.
 
     Raises:
       OSError: A file is missing or cannot be fetched.
@@ -137,7 +137,8 @@ def load_layers(
     arguments = {layer: model.arguments(layer) for layer in numbers}
     if stacked:
         check_stackable(arguments)
-    read = functools.partial(Reader, dtype=dtype, dequantize=dequantize)
+    keeps_shared = not dequantize and "shared_weight_format" not in settings
+    read = functools.partial(Reader, dtype=dtype, dequantize=dequantize, keeps_shared=keeps_shared)
     modules = _each_layer(model, numbers, settings, read)
     if progress:
         bar = import_extra("tqdm.auto", "to show progress").tqdm

@@ -12,9 +12,20 @@ from moe_jax._checkpoints.families.family import Family
 from moe_jax._checkpoints.families.table import FAMILIES, REFUSED
 from moe_jax._checkpoints.files import Source, runs
 from moe_jax._layer.nnx_module import MoE
-from moe_jax._layer.settings import Settings, check_settings
+from moe_jax._layer.settings import (
+    FORMAT_SETTINGS,
+    OF_ADAPTERS,
+    ONLY_TO_BUILD,
+    Settings,
+    check_settings,
+)
 
 _PREDICTION_LAYERS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
+# The settings on which config.json has no say.
+_FREE = (
+    *("dtype", "param_dtype", "router_dtype", "compute_format", *FORMAT_SETTINGS.values()),
+    *("batch_invariant", "backend", "parallel", *OF_ADAPTERS, *ONLY_TO_BUILD),
+)
 
 
 class Model:
@@ -33,6 +44,12 @@ class Model:
         names = [f"layers.{layer}.", f"blocks.{layer}."]
         extra = layer - len(self._is_sparse)
         return names if extra < 0 else [*names, f"mtp.{extra}.", f"mtp.layers.{extra}."]
+
+    @property
+    def root(self) -> str:
+        """What transformers calls the language model once it has loaded the whole one."""
+        is_alone = len(self.configs) == 1 and self.config.values["model_type"] in FAMILIES
+        return "model" if is_alone else self.family.held.nest
 
     def is_past_the_end(self, layer: int) -> bool:
         return layer >= len(self._is_sparse)
@@ -59,11 +76,29 @@ class Model:
             raise ValueError(f"{config.path} describes no valid layer: {error}") from error
         return arguments
 
+    def check_layer(self, number: int, layer: MoE) -> None:
+        """Raises unless it has the settings of this block."""
+        expected = Settings(**self.arguments(number))
+        for name in (field.name for field in dataclasses.fields(Settings)):
+            if name not in _FREE and getattr(layer, name) != getattr(expected, name):
+                raise ValueError(
+                    f"layers[{number}] has {name}={getattr(layer, name)!r}, but {self.config.path} "
+                    f"calls for {getattr(expected, name)!r}. That model would compute something "
+                    "else."
+                )
+
     def empty_layer(self, layer: int, settings: Mapping[str, Any]) -> MoE:
         """A module whose parameters are only shapes, so that no random weights are drawn."""
         arguments = self.arguments(layer)
         if fixed := sorted(settings.keys() & {*arguments, "weight_format", "param_dtype"}):
             raise TypeError(f"The checkpoint decides {fixed[0]}, so load_layer does not take it.")
+        if settings.get("shared_weight_format") is not None:
+            raise TypeError(
+                "The checkpoint decides shared_weight_format, so load_layer takes only None for "
+                "it, which gives a shared expert of floats."
+            )
+        if adapters := sorted(settings.keys() & set(OF_ADAPTERS)):
+            raise TypeError(f"load_layer does not take {adapters[0]}. Call add_lora on its result.")
         quick_to_trace = dict.fromkeys(["kernel_init", "router_init"], nnx.initializers.zeros)
         arguments |= {**quick_to_trace, **settings}
         return nnx.eval_shape(lambda: MoE(**arguments, rngs=nnx.Rngs(0)))

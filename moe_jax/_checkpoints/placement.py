@@ -64,11 +64,11 @@ class Share:
         if not isinstance(own, QuantizedArray):
             return self._leaf(own, specs, self.shape, [side.stop for side in self.window])
         # Where a window ends in each leaf, is the leaf's shape for a matrix that ends there.
-        whole = abstract_matrix(self.shape[1:], own.format)
+        stack, whole = self.shape[:-2], abstract_matrix(self.shape[-2:], own.format)
         so_far = abstract_matrix(tuple(side.stop for side in self.window), own.format)
         own, specs = (dataclasses.replace(each, padding=whole.padding) for each in (own, specs))
         return jax.tree.map(
-            lambda leaf, spec, a, b: self._leaf(leaf, spec, (self.shape[0], *a.shape), b.shape),
+            lambda leaf, spec, a, b: self._leaf(leaf, spec, stack + a.shape, b.shape),
             *(own, specs, whole, dataclasses.replace(so_far, padding=whole.padding)),
         )
 

@@ -14,9 +14,9 @@ from moe_jax._checkpoints.encodings.methods import CODES
 from moe_jax._checkpoints.placement import Share
 from moe_jax._checkpoints.stored import Stored
 from moe_jax._checkpoints.tensors import DTYPES
-from moe_jax._experts.weights import MATRICES
+from moe_jax._experts.weights import MATRICES, SHARED
 from moe_jax._layer.convert import metadata_for, split_biases_anew
-from moe_jax._layer.settings import layout_of
+from moe_jax._layer.settings import held_format, layout_of
 from moe_jax._layer.variables import QuantizedWeight
 from moe_jax._quant.array import QuantizedArray, check_range, pack_matrix
 from moe_jax._quant.format import WeightFormat
@@ -31,13 +31,19 @@ class Reader:
     contents: Contents
     dtype: DTypeLike | None
     dequantize: bool
+    keeps_shared: bool  # Whether a quantised shared expert is to stay so, if it can.
 
     def fill(self) -> None:
         module, pieces = self.module, self.contents.pieces
         first = pieces["w_up"][Share.of(layout_of(module), "w_up", module.w_up.shape).experts[0]]
         module.weight_format = weight_format = self._format_of(first)
+        if weight_format is not None and module.compute_format is not None:
+            raise ValueError(
+                f"compute_format needs floats, but the experts are in {weight_format}. {USE_FLOATS}"
+            )
+        module.shared_weight_format = self._shared_format() if self.keeps_shared else None
         for name in pieces:
-            is_quantized = weight_format is not None and name in MATRICES
+            is_quantized = held_format(module, name) is not None
             variable = getattr(module, name)
             share = Share.of(layout_of(module), name, variable.shape, is_quantized)
             own = [pieces[name][expert] for expert in share.experts]
@@ -58,6 +64,16 @@ class Reader:
     def _format_of(self, matrix: Stored) -> WeightFormat | None:
         encoding = None if self.dequantize else self.contents.encoding_of(matrix)
         return encoding.format_for(matrix) if encoding else None
+
+    def _shared_format(self) -> WeightFormat | None:
+        """None unless one format holds all of its matrices. Float32 holds any of them exactly."""
+        pieces, found = self.contents.pieces, set()
+        for name in MATRICES:
+            for matrix in pieces.get(SHARED + name, []):
+                encoding = self.contents.encoding_of(matrix)
+                found.add(encoding and encoding.format_or_obstacle(matrix))
+        only = found.pop() if len(found) == 1 else None
+        return only if isinstance(only, WeightFormat) else None
 
     def _check_formats(self, first: Stored, matrices: list[Stored]) -> None:
         def described(matrix: Stored) -> str:
@@ -86,7 +102,7 @@ class Reader:
         return share.place(read)
 
     def _plain(self, share: Share, dtype: DTypeLike) -> jax.Array:
-        """Only routed experts can stay quantised, so any other matrix is dequantised here."""
+        """A matrix that does not stay quantised is dequantised here."""
 
         def read(expert: int) -> np.ndarray:
             piece = self.contents.pieces[share.name][expert]

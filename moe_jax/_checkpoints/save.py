@@ -1,11 +1,10 @@
 """From layers to a whole checkpoint."""
 
 import collections
-import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +20,11 @@ from moe_jax._checkpoints.encodings.methods import Quantization
 from moe_jax._checkpoints.files import Folder, listing, open_source
 from moe_jax._checkpoints.model import Model
 from moe_jax._checkpoints.tensors import Weights
-from moe_jax._checkpoints.writer import check_formats, write_parameter
+from moe_jax._checkpoints.writer import blurs_change, check_formats, write_parameter
 from moe_jax._layer.nnx_module import MoE
-from moe_jax._layer.parameters import check_arrays
-from moe_jax._layer.settings import ONLY_TO_BUILD, Settings
+from moe_jax._layer.parameters import NAMES, check_arrays
 
-# These say how a layer runs, not what it computes.
-_FREE = "dtype", "param_dtype", "router_dtype", "weight_format", "backend", "parallel"
-
-type _Parameter = tuple[int, str, Any]  # A layer's number, a name, and the value on the host.
+type Parameter = tuple[int, str, Any]  # A layer's number, a name, and the value on the host.
 
 
 @with_standard_promotion
@@ -61,8 +56,26 @@ def save_layers(
       OSError: The folder has something in it, a file is missing, or the disk is full.
       ValueError: A layer does not fit the source, or the source is damaged or unsupported.
     """
+    path, layers = checked_folder(folder), checked_layers(layers)
+    if adapted := [number for number, layer in layers.items() if layer.lora_rank]:
+        raise ValueError(
+            f"layers[{adapted[0]}] has adapters, for which the checkpoint has no place. Save "
+            "moe_jax.merge_lora(layer) instead, or write them with save_adapters."
+        )
+
+    def write(parameters: Iterator[Parameter]) -> None:
+        _write(path, Model(open_source(like, revision, token), ignore_settings), layers, parameters)
+
+    write_once("save_layers", write, layers, NAMES)
+
+
+def checked_folder(folder: Any) -> Path:
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise TypeError(f"folder must be a path, but got {folder!r}.")
+    return Path(folder).expanduser().resolve()
+
+
+def checked_layers(layers: Any) -> dict[int, MoE]:
     if not isinstance(layers, Mapping):
         raise TypeError(
             "layers must map each layer's number to its MoE, as in {3: layer}, but got a "
@@ -72,15 +85,19 @@ def save_layers(
         checks.count("A key of layers", number, least=0)
         checks.instance(f"layers[{number}]", layer, MoE)
         check_arrays(layer, layer._arrays())
-    layers = {int(number): layer for number, layer in layers.items()}
+    return {int(number): layer for number, layer in layers.items()}
 
-    def write(parameters: Iterator[_Parameter]) -> None:
-        model = Model(open_source(like, revision, token), ignore_settings)
-        _write(Path(folder).expanduser().resolve(), model, layers, parameters)
 
+def write_once(
+    caller: str,
+    write: Callable[[Iterator[Parameter]], None],
+    layers: Mapping[int, MoE],
+    names: Collection[str],
+) -> None:
+    """Gives `write` these arrays of the layers: in the first process, if they span several."""
+    parameters, has_written = _on_the_host(layers, names), False
     if all(map(_is_here, jax.tree.leaves(layers))):
-        return write(_on_the_host(layers))
-    parameters, has_written = _on_the_host(layers), False
+        return write(parameters)
     try:
         if jax.process_index() == 0:
             write(parameters)
@@ -89,15 +106,15 @@ def save_layers(
         collections.deque(parameters, maxlen=0)
         has_written = multihost_utils.broadcast_one_to_all(np.bool_(has_written))
     if not has_written:
-        raise RuntimeError("save_layers failed in process 0, whose error says why.")
+        raise RuntimeError(f"{caller} failed in process 0, whose error says why.")
 
 
 def _write(
-    folder: Path, model: Model, layers: Mapping[int, MoE], parameters: Iterator[_Parameter]
+    folder: Path, model: Model, layers: Mapping[int, MoE], parameters: Iterator[Parameter]
 ) -> None:
     check_destination(folder, model.source)
     for number, layer in layers.items():
-        _check_settings(model, number, layer)
+        model.check_layer(number, layer)
     quantization = Quantization(model.source, model.configs)
 
     def contents_of(weights: Weights) -> dict[int, Contents]:
@@ -106,18 +123,28 @@ def _write(
     with Weights(model.source) as old:
         sources = contents_of(old)
         for number, layer in layers.items():
-            check_formats(sources[number], layer.weight_format)  # type: ignore[arg-type]
+            check_formats(sources[number], layer)
         with (
             copy_of(model.source, old.files, folder) as partial,
             Weights(Folder(partial), "r+b") as new,
         ):
-            copies, rounded = contents_of(new), []
+            copies, rounded, blurred = contents_of(new), [], []
             for (number, _), group in itertools.groupby(parameters, _with_its_gate):
                 values = {name: value for _, name, value in group}
                 with jax.set_mesh(None):  # This process works alone.
                     for name in values:
                         if write_parameter(sources[number], copies[number], name, values):
                             rounded.append(f"layer {number}'s {name}")
+                        elif _is_wide(values[name]) and blurs_change(
+                            sources[number], copies[number], name, values[name]
+                        ):
+                            blurred.append(f"layer {number}'s {name}")
+            if blurred:
+                warnings.warn(
+                    f"save_layers rounded {listing(blurred, 6)} to the source's dtype, with an "
+                    "error of over a tenth of the change. save_adapters keeps adapters whole.",
+                    stacklevel=2,
+                )
             if rounded:
                 warnings.warn(
                     f"save_layers quantised {listing(rounded, 6)}, as the source has codes there. "
@@ -126,26 +153,19 @@ def _write(
                 )
 
 
-def _with_its_gate(parameter: _Parameter) -> tuple[int, str]:
+def _is_wide(value: Any) -> bool:
+    return getattr(value, "dtype", None) == np.float32
+
+
+def _with_its_gate(parameter: Parameter) -> tuple[int, str]:
     return parameter[0], parameter[1].replace("w_gate", "w_up")
-
-
-def _check_settings(model: Model, number: int, layer: MoE) -> None:
-    expected = Settings(**model.arguments(number))
-    for name in (field.name for field in dataclasses.fields(Settings)):
-        if name not in _FREE + ONLY_TO_BUILD and getattr(layer, name) != getattr(expected, name):
-            raise ValueError(
-                f"layers[{number}] has {name}={getattr(layer, name)!r}, but {model.config.path} "
-                f"calls for {getattr(expected, name)!r}. The saved model would compute something "
-                "else."
-            )
 
 
 def _is_here(array: Any) -> bool:
     return getattr(array, "is_fully_addressable", True)
 
 
-def _on_the_host(layers: Mapping[int, MoE]) -> Iterator[_Parameter]:
+def _on_the_host(layers: Mapping[int, MoE], names: Collection[str]) -> Iterator[Parameter]:
     def fetch(array: jax.Array) -> np.ndarray:
         if _is_here(array):
             return np.asarray(array.copy())  # An array keeps its host copy for as long as it lives.
@@ -154,4 +174,5 @@ def _on_the_host(layers: Mapping[int, MoE]) -> Iterator[_Parameter]:
 
     for number in sorted(layers):
         for name, value in layers[number]._arrays().items():
-            yield number, name, jax.tree.map(fetch, value)
+            if name in names:
+                yield number, name, jax.tree.map(fetch, value)

@@ -27,7 +27,7 @@ def check_stackable(arguments: Mapping[int, Mapping[str, Any]]) -> None:
 def stack_layers(modules: Iterable[MoE], numbers: Sequence[int]) -> MoE:
     for index, (module, layer) in enumerate(zip(modules, numbers, strict=True)):
         arrays, structure = jax.tree.flatten(module)
-        kind = module.weight_format, [array.dtype for array in arrays]
+        kind = module.weight_format, module.shared_weight_format, [array.dtype for array in arrays]
         if index == 0:
             first_kind, shardings = kind, tuple(map(_with_layer_axis, arrays))
             start = jax.jit(_repeated, static_argnums=1, out_shardings=shardings)

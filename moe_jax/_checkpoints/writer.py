@@ -13,25 +13,26 @@ from moe_jax._checkpoints.contents import Contents, plain_member
 from moe_jax._checkpoints.encodings.base import Encoding
 from moe_jax._checkpoints.encodings.methods import CODES
 from moe_jax._checkpoints.stored import Stored
-from moe_jax._experts.weights import MATRICES
+from moe_jax._layer.settings import Settings, held_format
 from moe_jax._quant.array import QuantizedArray, pack_matrix, unpack_matrix
 from moe_jax._quant.format import WeightFormat, scheme_of
 from moe_jax._quant.rounding import E2M1, E4M3
 from moe_jax._quant.stacks import quantize_array
 
 _CANNOT_WRITE = "So save_layers cannot write new values for it."
+_TOLERATED_ERROR = 0.1
 _unpack = jax.jit(unpack_matrix)
 
 
-def check_formats(source: Contents, weight_format: WeightFormat | None) -> None:
-    """Raises unless the source is a sound block, which can take routed experts in this format."""
+def check_formats(source: Contents, layer: Settings) -> None:
+    """Raises unless the source is a sound block, which can take experts in the layer's formats."""
     for name, pieces in source.pieces.items():
         for piece in pieces:
             codes, encoding = piece.tensor(*CODES), source.encoding_of(piece)
-            if weight_format is None or name not in MATRICES:
+            if (weight_format := held_format(layer, name)) is None:
                 continue
             stored = encoding and encoding.format_for(piece, _CANNOT_WRITE)
-            if weight_format not in (stored, stored and _dynamic(stored)):
+            if weight_format.as_stored not in (stored, stored and _dynamic(stored)):
                 raise ValueError(
                     f"The layer's {name} is in {weight_format}, but {codes} is "
                     f"{stored or 'not quantised'}. Save moe_jax.dequantize(layer) instead."
@@ -76,6 +77,19 @@ def write_parameter(source: Contents, copy: Contents, name: str, values: Mapping
             assert encoding.input_scale is not None
             new.write(encoding.input_scale, np.asarray(own.input_scale))
     return was_rounded
+
+
+def blurs_change(source: Contents, copy: Contents, name: str, value: np.ndarray) -> bool:
+    """Whether the copy's floats, once written, are off by over a tenth of what `value` changed."""
+    change = error = 0.0
+    for old, new in zip(source.pieces[name], copy.pieces[name], strict=True):
+        if source.encoding_of(old) is not None:
+            continue
+        own = value if old.expert is None else value[old.expert]
+        before, after = (each.read(plain_member(each)).reshape(own.shape) for each in (old, new))
+        change += float(np.square(own - np.float32(before)).sum())
+        error += float(np.square(own - np.float32(after)).sum())
+    return error > _TOLERATED_ERROR**2 * change
 
 
 def _tied_factor(source: Contents, pair: Sequence[Stored]) -> np.float32 | None:

@@ -1,7 +1,7 @@
 """The weights of a set of experts."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -22,7 +22,18 @@ AXES = {
     "b_up": "EI",
     "b_down": "EH",
 }
+# Adapters of rank R. A matrix that has them stands for w + A · B.
+ADAPTER_AXES = {
+    "lora_a_gate": "EHR",
+    "lora_b_gate": "ERI",
+    "lora_a_up": "EHR",
+    "lora_b_up": "ERI",
+    "lora_a_down": "EIR",
+    "lora_b_down": "ERH",
+}
+EVERY_AXES = AXES | ADAPTER_AXES
 
+type Adapter = tuple[jax.Array, jax.Array]  # A and B.
 # For an array's name: into how many parts a `shard_map` has split each of its axes.
 type Shards = Callable[[str], tuple[int, ...]]
 
@@ -41,6 +52,12 @@ class Experts:
       b_gate: [E, I], or None.
       b_up: [E, I], or None.
       b_down: [E, H], or None.
+      lora_a_gate: [E, H, R], or None. With it, the gate's matrix stands for `w_gate` + A · B.
+      lora_b_gate: [E, R, I], or None. Any factor such as alpha / rank is part of it.
+      lora_a_up: [E, H, R], or None.
+      lora_b_up: [E, R, I], or None.
+      lora_a_down: [E, I, R], or None.
+      lora_b_down: [E, R, H], or None.
     """
 
     w_gate: Matrix | None
@@ -49,6 +66,13 @@ class Experts:
     b_gate: jax.Array | None = None
     b_up: jax.Array | None = None
     b_down: jax.Array | None = None
+    _: dataclasses.KW_ONLY
+    lora_a_gate: jax.Array | None = None
+    lora_b_gate: jax.Array | None = None
+    lora_a_up: jax.Array | None = None
+    lora_b_up: jax.Array | None = None
+    lora_a_down: jax.Array | None = None
+    lora_b_down: jax.Array | None = None
 
     @property
     def num_experts(self) -> int:
@@ -63,10 +87,30 @@ class Experts:
         return self.w_up.shape[-1]
 
 
+def matrices_in(experts: Experts) -> dict[str, Any]:
+    return {name: w for name in MATRICES if (w := getattr(experts, name)) is not None}
+
+
 def up_projections(experts: Experts) -> list[tuple[Matrix, jax.Array | None]]:
     """The (matrix, bias) pairs whose results are the activation's arguments, in order."""
     gate = [] if experts.w_gate is None else [(experts.w_gate, experts.b_gate)]
     return [*gate, (experts.w_up, experts.b_up)]
+
+
+def prefix_of(name: str) -> str:
+    """`SHARED` for one of the shared expert's arrays, and otherwise nothing."""
+    return SHARED if name.startswith(SHARED) else ""
+
+
+def adapter_names(matrix: str) -> tuple[str, str]:
+    """Those of A and B, for a matrix such as "w_up" or "shared_w_up"."""
+    return matrix.replace("w_", "lora_a_"), matrix.replace("w_", "lora_b_")
+
+
+def adapter_of(experts: Experts, matrix: str) -> Adapter | None:
+    """For one of `MATRICES`."""
+    a, b = (getattr(experts, name) for name in adapter_names(matrix))
+    return None if a is None else (a, b)
 
 
 def cast_experts(experts: Experts, dtype: DTypeLike | None) -> Experts:
@@ -86,7 +130,7 @@ def whole_sizes(w_up: Matrix, shards: Shards | None) -> dict[str, int]:
 
 def shape_of(name: str, sizes: dict[str, int], shards: Shards | None) -> tuple[int, ...]:
     parts = shards(name) if shards else (1, 1, 1)
-    return tuple(sizes[axis] // n for axis, n in zip(AXES[name], parts, strict=False))
+    return tuple(sizes[axis] // n for axis, n in zip(EVERY_AXES[name], parts, strict=False))
 
 
 def checked_experts(
@@ -112,7 +156,7 @@ def checked_experts(
         name: (checked_matrix if name in MATRICES else checks.floats)(
             f"experts.{name}", getattr(experts, name)
         )
-        for name in AXES
+        for name in EVERY_AXES
         if getattr(experts, name) is not None or name in ("w_up", "w_down")
     }
     checks.rank("experts.w_up", arrays["w_up"], 3, "[E, H, I]")
@@ -120,7 +164,24 @@ def checked_experts(
     checks.count("E, the number of experts,", sizes["E"], most=checks.MAX_EXPERTS)
     checks.count("H, the hidden size of experts.w_up,", sizes["H"])
     checks.count("I, the intermediate size of experts.w_up,", sizes["I"])
+    if adapters := [name for name in arrays if name in ADAPTER_AXES]:
+        _check_pairs(arrays)
+        axes = ADAPTER_AXES[first := adapters[0]]
+        checks.rank(f"experts.{first}", arrays[first], 3, f"[{', '.join(axes)}]")
+        sizes["R"] = arrays[first].shape[axes.index("R")]
+        checks.count(f"R, the rank of experts.{first},", sizes["R"])
     for name, array in arrays.items():
         expected = shape_of(name, sizes, shards)
-        checks.shape(f"experts.{name}", array, expected, f"[{', '.join(AXES[name])}]")
+        checks.shape(f"experts.{name}", array, expected, f"[{', '.join(EVERY_AXES[name])}]")
     return dataclasses.replace(experts, **arrays)
+
+
+def _check_pairs(names: Collection[str]) -> None:
+    for matrix in MATRICES:
+        a, b = adapter_names(matrix)
+        for given, needed in (a, b), (b, a), (a, matrix):
+            if given in names and needed not in names:
+                raise ValueError(
+                    f"experts.{given} is set, but experts.{needed} is None. An adapter is a pair "
+                    "A and B, beside the matrix that it adds to."
+                )

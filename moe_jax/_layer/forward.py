@@ -2,33 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from moe_jax._backends import reference, xla
-from moe_jax._backends.base import Backend, Recipe
-from moe_jax._backends.choice import BACKENDS
-from moe_jax._backends.staging import Staged, Target
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.indexing import pick, take
+from moe_jax._base.invariance import pinned, sum_in_order
 from moe_jax._base.meshes import shard_like
-from moe_jax._experts.weights import SHARED, Experts, cast_experts
+from moe_jax._base.narrow_dot import dot_in
+from moe_jax._experts.weights import SHARED, Experts
 from moe_jax._layer.inputs import Inputs, Routes, checked_inputs, only_tokens
 from moe_jax._layer.parameters import check_arrays, experts_in
-from moe_jax._layer.settings import Settings, layout_of, shared_activation_of, snapshot
+from moe_jax._layer.settings import Settings, layout_of, snapshot
+from moe_jax._layer.shared_expert import shared_expert
 from moe_jax._ops.apply_experts import apply_and_count
+from moe_jax._ops.per_token import invariantly
 from moe_jax._ops.route import route
 from moe_jax._parallel.layout import Layout
-from moe_jax._parallel.shard import gather_and_cast, summed_over
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._quant.array import common_dtype
 from moe_jax._routing.balancing import Aux, measure
-from moe_jax._routing.logits import logits_of
+from moe_jax._routing.logits import logits_of, with_bfloat16_gradients
 from pallas_kernels.contract import vary_like
 
 
@@ -70,25 +69,29 @@ class Forward:
     ) -> jax.Array | tuple[jax.Array, Aux]:
         """On one device, for checked inputs."""
         settings, layout, mask = self.settings, self._layout(x), inputs.mask
-        logits = self._logits(x, inputs)
+        x = self._pinned(x)
+        logits = self._logits(x, inputs, is_exact=settings.backend == "reference")
         ids, weights = self._choose(logits, inputs) if inputs.routes is None else inputs.routes
         ids = only_tokens(mask, ids, -1)
 
-        x = x.astype(
-            common_dtype(x, self.arrays["w_up"]) if settings.dtype is None else settings.dtype
-        )
+        if settings.dtype is not None:
+            x = x.astype(settings.dtype)
+        elif settings.compute_format is None:  # Rounded matrices take on x's dtype.
+            x = x.astype(common_dtype(x, self.arrays["w_up"]))
+        # With a shared expert, it lets the matmuls that make x's gradients also add them up.
+        x = pinned(x) if settings.shared_intermediate_size else self._pinned(x)
         y, dropped = self._routed_experts(x, ids, weights)
         if settings.shared_intermediate_size:
-            y += only_tokens(mask, self._shared_expert(x, layout), 0)
+            y += only_tokens(mask, self._pinned(self._gated_shared_expert(x, layout)), 0)
         if settings.use_output_bias:
             y = only_tokens(mask, y + self._like(x)["b_output"].astype(jnp.float32), 0)
         if settings.use_output_norm:
             y = self._normed(y, "output_norm_scale")
-        y, axes = y.astype(x.dtype), () if layout is None else layout.token_axes
+        y, axes = self._pinned(y.astype(x.dtype)), () if layout is None else layout.token_axes
         return (y, measure(logits, ids, mask, settings.routing, dropped, axes)) if return_aux else y
 
     def route_here(self, x: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-        ids, weights = self._choose(self._logits(x, inputs), inputs)
+        ids, weights = self._choose(self._logits(x, inputs, is_exact=True), inputs)
         return only_tokens(inputs.mask, ids, -1), only_tokens(inputs.mask, weights, 0)
 
     def _layout(self, x: jax.Array) -> Layout | None:
@@ -100,27 +103,45 @@ class Forward:
         """The arrays, to be cast. The devices' gradients are added up here, in their own dtype."""
         return vary_like(dict(self.arrays), x)
 
-    def _logits(self, x: jax.Array, inputs: Inputs) -> jax.Array:
+    def _pinned(self, array: jax.Array) -> jax.Array:
+        """For a cast or a product, which XLA might otherwise merge with what follows."""
+        return pinned(array) if self.settings.batch_invariant else array
+
+    def _per_token(self, function: Callable[..., jax.Array], x: jax.Array, *names: str) -> Any:
+        """`function(x, *these arrays)`, for code whose bits could depend on the batch's shape."""
+        arrays = list(map(self._like(x).get, names))
+        if not self.settings.batch_invariant:
+            return function(x, *arrays)
+        return invariantly(lambda rows, arrays: function(rows, *arrays), x, arrays)
+
+    def _logits(self, x: jax.Array, inputs: Inputs, is_exact: bool) -> jax.Array:
+        """With `is_exact`, their derivatives have full precision too, and a forward mode."""
         settings, x = self.settings, x if inputs.router_input is None else inputs.router_input
-        dtype, arrays = settings.router_dtype, self._like(x)
+        dtype, scale, cap = settings.router_dtype, settings.logit_scale, settings.logit_cap
+
+        def compute(x: jax.Array, w: jax.Array, bias: jax.Array | None) -> jax.Array:
+            logits = logits_of(x, w, dtype)
+            logits = logits if is_exact else with_bfloat16_gradients(logits, x, w)
+            logits = logits if bias is None else logits + bias.astype(dtype)
+            logits = logits if scale == 1 else logits * float(scale)
+            return logits if cap is None else float(cap) * jnp.tanh(logits / float(cap))
+
         if settings.use_router_norm:
             x = self._normed(x, "router_norm_scale")
-        logits = logits_of(x, arrays["w_router"], dtype)
-        if "b_router" in arrays:
-            logits += arrays["b_router"].astype(dtype)
-        if settings.logit_scale != 1:
-            logits *= float(settings.logit_scale)
-        if settings.logit_cap is not None:
-            logits = float(settings.logit_cap) * jnp.tanh(logits / float(settings.logit_cap))
-        return logits
+        return self._per_token(compute, x, "w_router", "b_router")
 
     def _choose(self, logits: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         settings, ids = self.settings, inputs.expert_ids
         if inputs.token_ids is not None:
             ids = take(self._like(logits)["routing_table"], inputs.token_ids, fill=-1)
-        bias, backend = self.arrays.get("selection_bias"), settings.backend
         ids, weights = route(
-            logits, settings.top_k, settings.routing, bias, backend=backend, expert_ids=ids
+            logits,
+            settings.top_k,
+            settings.routing,
+            self.arrays.get("selection_bias"),
+            backend=settings.backend,
+            expert_ids=ids,
+            batch_invariant=settings.batch_invariant,
         )
         if settings.use_expert_scale:
             weights *= pick(self._like(logits)["expert_scale"].astype(jnp.float32), ids)
@@ -132,21 +153,26 @@ class Forward:
         """Their weighted sum, maybe in float32, and the number of pairs dropped."""
         settings, experts = self.settings, self.settings.num_experts
         if settings.latent_size:
-            x = self._projected(x, "w_latent_in").astype(x.dtype)
+            x = self._pinned(self._projected(x, "w_latent_in").astype(x.dtype))
         y, dropped = apply_and_count(
             x,
             ids,
             weights,
-            experts_in(self._like(x)),
+            experts_in(settings, self._like(x)),
             settings.activation,
             settings.routing.weight_input,
             settings.backend,
             layout_of(settings),
             settings.dtype,
+            settings.compute_format,
+            settings.batch_invariant,
         )
+        y = self._pinned(y)
         if settings.num_identity_experts:  # To the others, their ids mean no expert.
             is_identity = (ids >= experts) & (ids < experts + settings.num_identity_experts)
-            y += x * jnp.where(is_identity, weights, 0).sum(-1, keepdims=True)
+            shares = jnp.where(is_identity, weights, 0)
+            share = sum_in_order(shares, -1) if settings.batch_invariant else shares.sum(-1)
+            y += self._pinned(x * share[..., None])
         if settings.use_latent_norm:
             y = self._normed(y, "latent_norm_scale")
         if settings.latent_size:
@@ -154,46 +180,42 @@ class Forward:
         return y, dropped
 
     def _projected(self, x: jax.Array, name: str) -> jax.Array:
-        """In float32."""
-        w, precision = (
-            self._like(x)[name],
-            "highest" if self.settings.backend == "reference" else None,
-        )
-        w = w if self.settings.dtype is None else w.astype(self.settings.dtype)
-        return jnp.dot(x, w, precision=precision, preferred_element_type=jnp.float32)
+        """In bfloat16 if that is the layer's dtype, and otherwise in float32."""
+        dtype, is_reference = self.settings.dtype, self.settings.backend == "reference"
+
+        def project(x: jax.Array, w: jax.Array) -> jax.Array:
+            if not is_reference:
+                work = dtype or jnp.result_type(x, w)
+                return dot_in(work, x, w, work if work == jnp.bfloat16 else jnp.float32)
+            w = w.astype(dtype or w.dtype)
+            return jnp.dot(x, w, precision="highest", preferred_element_type=jnp.float32)
+
+        return self._per_token(project, x, name)
 
     def _normed(self, x: jax.Array, name: str) -> jax.Array:
         """An RMS norm, in float32."""
-        wide, scale = x.astype(jnp.float32), self._like(x)[name].astype(jnp.float32)
-        mean_square = jnp.square(wide).mean(-1, keepdims=True)
-        factor = jax.lax.rsqrt(mean_square + float(self.settings.norm_epsilon))
-        return wide * factor * jnp.broadcast_to(scale, wide.shape)
+        epsilon = float(self.settings.norm_epsilon)
 
-    def _shared_expert(self, x: jax.Array, layout: Layout | None) -> jax.Array:
-        """In float32. Its matmuls are dense, so XLA's own are the fast ones."""
-        settings, arrays = self.settings, self._like(x)
-        is_reference = settings.backend == "reference"
-        backend = BACKENDS["reference" if is_reference else "xla"]
-        mlp = reference.mlp if is_reference else xla.mlp
+        def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+            wide, scale = x.astype(jnp.float32), scale.astype(jnp.float32)
+            factor = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
+            return wide * factor * jnp.broadcast_to(scale, wide.shape)
 
-        def part(x: jax.Array, expert: Experts, narrow: jnp.dtype | None = None) -> jax.Array:
-            return mlp(x, expert, Recipe(shared_activation_of(settings), narrow=narrow))
+        return self._per_token(norm, x, name)
 
-        expert = experts_in(arrays, SHARED)
-        if layout is None:
-            # Staged, so that if lowering splits the tokens, gradients add up before the cast.
-            def cast_and_run(_: Backend, rows: jax.Array, expert: Experts) -> jax.Array:
-                return part(rows, cast_experts(vary_like(expert, rows), settings.dtype))
+    def _gated_shared_expert(self, x: jax.Array, layout: Layout | None) -> jax.Array:
+        settings = self.settings
+        is_exact = settings.backend == "reference"
 
-            staged = Staged(Target.of(backend.name, x), lambda: backend, cast_and_run)
-            y = staged(x.reshape(-1, x.shape[-1]), expert).reshape(x.shape)
-        else:
-            expert = gather_and_cast(layout, expert, x, settings.dtype, SHARED)
-            axes = layout.splits(SHARED + "w_up")[1]
-            y = summed_over(axes, part, x, expert) if axes else part(x, expert)
+        def gate(x: jax.Array, w: jax.Array) -> jax.Array:
+            logits = logits_of(x, w)
+            return jax.nn.sigmoid(logits if is_exact else with_bfloat16_gradients(logits, x, w))
+
+        y = shared_expert(settings, layout, x, experts_in(settings, self._like(x), SHARED))
         if settings.use_shared_gate:
-            y *= jax.nn.sigmoid(logits_of(x, arrays["shared_w_router"]))
-        return y if settings.shared_scale == 1 else y * float(settings.shared_scale)
+            y = self._pinned(y * self._per_token(gate, x, "shared_w_router"))
+        scale = float(settings.shared_scale)
+        return y if scale == 1 else y.astype(jnp.float32) * scale
 
 
 def _on_shard(settings: Settings, layout: Layout, arrays: Mapping[str, jax.Array]) -> Any:
@@ -315,7 +337,15 @@ class Layer(Settings):
                 "This layer's tensor axis deals out whole experts, which apply_experts would take "
                 "for slices inside a shard_map. Call the layer itself."
             )
-        return experts_in(self._arrays())
+        return experts_in(self, self._arrays())
+
+    @property
+    def shared_experts(self) -> Experts | None:
+        """The shared expert as `Experts` with E = 1, for the tuner and `apply_experts`, or None."""
+        if not self.shared_intermediate_size:
+            return None
+        expert = experts_in(self, self._arrays(), SHARED)
+        return jax.tree.map(lambda array: jnp.expand_dims(array, expert.w_up.ndim - 2), expert)
 
     def _arrays(self) -> dict[str, Any]:
         """The parameters that this layer has, by name."""

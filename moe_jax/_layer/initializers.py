@@ -14,6 +14,8 @@ from moe_jax._parallel.layout import Layout, each_split, own_part
 from moe_jax._quant.array import Matrix, quantize_matrix
 from moe_jax._quant.format import WeightFormat
 
+_quantize = jax.jit(quantize_matrix, static_argnums=1)
+
 
 def unbox(value: Any) -> Any:
     """Takes an array out of the wrapper that NNX's or Linen's `with_partitioning` puts it in."""
@@ -38,13 +40,21 @@ def for_down(init: Initializer) -> Initializer:
     return swapped
 
 
-def one_expert(init: Initializer) -> Initializer:
+def one_expert(init: Initializer, weight_format: WeightFormat | None = None) -> Initializer:
     """Draws one expert as a stack of one, so that `init` finds the right fan-in.
 
     On the whole stack, `lecun_normal()` would count the experts as inputs. This way it is right
     both with and without `batch_axis=0`.
     """
-    return lambda key, shape, dtype: _draw_one(init, key, shape, dtype)[0]
+
+    def draw(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        return _held_in(weight_format, _draw_one(init, key, shape, dtype)[0])
+
+    return draw
+
+
+def _held_in(weight_format: WeightFormat | None, array: jax.Array) -> Matrix:
+    return array if weight_format is None else _quantize(array, weight_format)
 
 
 def _draw_one(
@@ -70,7 +80,7 @@ def per_expert(init: Initializer, weight_format: WeightFormat | None) -> Initial
         def draw(key: jax.Array) -> Matrix:
             array, box = _draw_one(init, key, shape[1:], dtype)
             boxes.append(box)
-            return array if weight_format is None else quantize_matrix(array, weight_format)
+            return _held_in(weight_format, array)
 
         keys = jax.random.split(key, shape[0])
         # Quantised experts are drawn in turn, so that they never all exist in full precision.
@@ -114,7 +124,7 @@ def per_shard(
         def draw(key: jax.Array) -> Matrix:
             array, box = _draw_one(init, key, whole_shape[1 - is_shared :], dtype)
             boxes.append(box)
-            matrix = array if weight_format is None else quantize_matrix(array, weight_format)
+            matrix = _held_in(weight_format, array)
             return matrix if is_shared else jax.tree.map(lambda leaf: leaf[None], matrix)
 
         one, stack_axes = jax.eval_shape(draw, key), () if is_shared else layout.splits(name)[0]

@@ -12,14 +12,20 @@ from flax.typing import Initializer
 
 from moe_jax._layer.forward import Layer
 from moe_jax._layer.initializers import unbox
-from moe_jax._layer.parameters import initial_state, parameters, state_shapes
-from moe_jax._layer.settings import check_settings, documents_settings
+from moe_jax._layer.parameters import (
+    ADAPTERS,
+    adapter_axis_names,
+    initial_state,
+    parameters,
+    state_shapes,
+)
+from moe_jax._layer.settings import check_settings, documents_settings, held_format
 from moe_jax._layer.variables import STATE, Frozen, metadata_of, stored_names
 from moe_jax._quant.array import QuantizedArray, abstract_matrix
 from moe_jax._quant.format import WeightFormat
 
 # So that `nnx.bridge` turns these collections into the NNX module's variable types, and back.
-for _kind, _collection in *STATE.values(), (Frozen, "quantized"):
+for _kind, _collection in *STATE.values(), (Frozen, "quantized"), (nnx.LoRAParam, "lora"):
     with contextlib.suppress(ValueError):  # Another library has the name.
         nnx.register_variable_name(_collection, _kind)
 
@@ -28,9 +34,9 @@ for _kind, _collection in *STATE.values(), (Frozen, "quantized"):
 class MoE(Layer, nn.Module):
     """`moe_jax.MoE` for Linen, with the same settings, methods and parameter names.
 
-    The selection bias is in the collection "router_state", a routing table in "routing_table", and
-    quantised weights in "quantized". Of `param_metadata`, Linen can hold "out_sharding" and "mesh",
-    which become an `nn.Partitioned`.
+    The selection bias is in the collection "router_state", a routing table in "routing_table",
+    quantised weights in "quantized", and adapters in "lora". Of `param_metadata`, Linen can hold
+    "out_sharding" and "mesh", which become an `nn.Partitioned`.
 
     >>> import jax.numpy as jnp
     >>> layer = MoE(hidden_size=16, intermediate_size=32, num_experts=4, top_k=2)
@@ -41,6 +47,7 @@ class MoE(Layer, nn.Module):
 
     # Linen sets a module up only for the methods that its own class defines.
     __call__, route, experts = Layer.__call__, Layer.route, Layer.experts
+    shared_experts = Layer.shared_experts
 
     def __post_init__(self) -> None:
         check_settings(self)  # Bad settings raise here rather than at the first call.
@@ -53,7 +60,9 @@ class MoE(Layer, nn.Module):
         for name, parameter in parameters(self).items():
             if parameter is not None:
                 init = _partitioned(parameter.init, name, parameter.metadata)
-                if parameter.format is None:
+                if name in ADAPTERS:
+                    arrays[name] = self._adapter(name, init, parameter.shape)
+                elif parameter.format is None:
                     box = self.param(name, init, parameter.shape, self.param_dtype, unbox=False)
                     arrays[name] = self._unbox(box)
                 else:
@@ -69,6 +78,26 @@ class MoE(Layer, nn.Module):
         return nn.unbox(box) if self.parallel is None else unbox(box)
 
     @nn.nowrap
+    def _adapter(self, name: str, init: Initializer, shape: tuple[int, ...]) -> jax.Array:
+        def create() -> Any:
+            value = init(self.make_rng("params"), shape, self.lora_dtype)
+            box = self._box_of(ADAPTERS[name])
+            if self.parallel or isinstance(value, nn.Partitioned) or box is None:
+                return value
+            names = adapter_axis_names(name, box.names[: len(shape)], len(shape))
+            return dataclasses.replace(box, value=value, names=names)
+
+        return self._unbox(self.variable("lora", name, create, unbox=False).value)
+
+    @nn.nowrap
+    def _box_of(self, matrix: str) -> nn.Partitioned | None:
+        """That of a matrix or of its codes, if it has one."""
+        box: Any = self.get_variable("params", matrix)
+        if box is None and (weight_format := held_format(self, matrix)):
+            box = self.get_variable("quantized", matrix)[stored_names(weight_format)["codes"]]
+        return box if isinstance(box, nn.Partitioned) else None
+
+    @nn.nowrap
     def _quantized(
         self, name: str, init: Initializer, shape: tuple[int, ...], weight_format: WeightFormat
     ) -> QuantizedArray:
@@ -77,7 +106,7 @@ class MoE(Layer, nn.Module):
 
         boxes: Any = self.variable("quantized", name, create, unbox=False).value
         field_of = {stored: field for field, stored in stored_names(weight_format).items()}
-        model = abstract_matrix(shape[1:], weight_format)
+        model = abstract_matrix(shape[-2:], weight_format)
         if boxes.keys() != (expected := _fields(model).keys()):
             raise ValueError(
                 f"For {weight_format}, {name} must hold {sorted(expected)}, "

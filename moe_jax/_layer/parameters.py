@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,7 +11,17 @@ import jax.numpy as jnp
 from flax.typing import Initializer
 
 from moe_jax._experts.activations import resolve_activation
-from moe_jax._experts.weights import AXES, MATRICES, SHARED, Experts, shape_of
+from moe_jax._experts.weights import (
+    ADAPTER_AXES,
+    AXES,
+    EVERY_AXES,
+    MATRICES,
+    SHARED,
+    Experts,
+    adapter_names,
+    prefix_of,
+    shape_of,
+)
 from moe_jax._layer.initializers import (
     for_down,
     one_expert,
@@ -21,25 +31,39 @@ from moe_jax._layer.initializers import (
     without_metadata,
 )
 from moe_jax._layer.settings import (
+    FORMAT_SETTINGS,
     Settings,
+    adapted_matrices,
     check_settings,
     choices_of,
+    held_format,
     layout_of,
+    lora_scale,
     shared_activation_of,
     sizes_of,
 )
 from moe_jax._parallel.layout import Layout
 from moe_jax._quant.array import format_of
-from moe_jax._quant.format import WeightFormat, resolve_format
+from moe_jax._quant.format import WeightFormat
 
+# By the name of each array of an adapter: that of its matrix.
+ADAPTERS = {
+    name: prefix + matrix
+    for prefix in ("", SHARED)
+    for matrix in MATRICES
+    for name in adapter_names(prefix + matrix)
+}
 NAMES = (
     *("w_router", "b_router", "selection_bias", "shared_w_router"),
     *AXES,
     *(SHARED + name for name in AXES),
     *("router_norm_scale", "expert_scale", "routing_table"),
     *("w_latent_in", "w_latent_out", "latent_norm_scale", "b_output", "output_norm_scale"),
+    *ADAPTERS,
 )
-_ONES = jax.nn.initializers.ones
+_ONES, _ZEROS = jax.nn.initializers.ones, jax.nn.initializers.zeros
+# Uniform within ±1 / √inputs, as in PEFT, so that its learning rates carry over.
+_LORA_A = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 class Parameter(NamedTuple):
@@ -55,13 +79,23 @@ def parameters(settings: Settings) -> dict[str, Parameter | None]:
     kernel_init, down_init = settings.kernel_init, settings.down_init
     router_init, bias_init = settings.router_init, settings.bias_init
     hidden, latent, experts = settings.hidden_size, settings.latent_size, choices_of(settings)
-    layout, sizes = layout_of(settings), sizes_of(settings)
-    shared_sizes = {"H": hidden, "I": settings.shared_intermediate_size}
+    layout, sizes = layout_of(settings), sizes_of(settings) | {"R": settings.lora_rank}
+    shared_sizes = sizes | {"H": hidden, "I": settings.shared_intermediate_size}
     activation = resolve_activation(settings.activation)
-    weight_format = resolve_format(settings.weight_format)
 
     def optional(wanted: Any, shape: tuple[int, ...], init: Initializer) -> Parameter | None:
         return Parameter(shape, replicated(init, layout)) if wanted else None
+
+    def of_experts(name: str, init: Initializer) -> Parameter:
+        own_format = held_format(settings, name)
+        if is_shared := name.startswith(SHARED):
+            shape = tuple(shared_sizes[a] for a in EVERY_AXES[name.removeprefix(SHARED)][1:])
+        else:
+            shape = shape_of(name, sizes, None)
+        if layout is not None:
+            return _split(layout, name, shape, init, own_format)
+        init = (one_expert if is_shared else per_expert)(init, own_format)
+        return Parameter(shape, init, format=own_format)
 
     found = {
         "w_router": optional(True, (hidden, experts), router_init),
@@ -70,7 +104,7 @@ def parameters(settings: Settings) -> dict[str, Parameter | None]:
             settings.use_shared_gate, (hidden, 1), without_metadata(router_init)
         ),
     }
-    for name, axes in AXES.items():
+    for name in AXES:
         is_matrix = name in MATRICES
         wanted, wants_shared = (
             (is_matrix or settings.use_bias) and (each.is_gated or not name.endswith("gate"))
@@ -78,18 +112,9 @@ def parameters(settings: Settings) -> dict[str, Parameter | None]:
         )
         matrix_init = (down_init or for_down(kernel_init)) if name == "w_down" else kernel_init
         init = matrix_init if is_matrix else bias_init
-        own_format = weight_format if is_matrix else None
-        shape, shared_shape = shape_of(name, sizes, None), tuple(shared_sizes[a] for a in axes[1:])
-        if layout is None:
-            routed = Parameter(shape, per_expert(init, own_format), format=own_format)
-            shared = Parameter(shared_shape, one_expert(init))
-        else:
-            routed = _split(layout, name, shape, init, own_format)
-            shared = _split(layout, SHARED + name, shared_shape, init, None)
-        found[name] = routed if wanted else None
-        found[SHARED + name] = (
-            shared if wants_shared and settings.shared_intermediate_size else None
-        )
+        has_shared = wants_shared and settings.shared_intermediate_size
+        found[name] = of_experts(name, init) if wanted else None
+        found[SHARED + name] = of_experts(SHARED + name, init) if has_shared else None
     found |= {  # After the others, which so keep their random keys.
         "router_norm_scale": optional(settings.use_router_norm, (hidden,), _ONES),
         "expert_scale": optional(settings.use_expert_scale, (experts,), _ONES),
@@ -99,7 +124,17 @@ def parameters(settings: Settings) -> dict[str, Parameter | None]:
         "b_output": optional(settings.use_output_bias, (hidden,), without_metadata(bias_init)),
         "output_norm_scale": optional(settings.use_output_norm, (hidden,), _ONES),
     }
+    found |= dict.fromkeys(ADAPTERS)
+    for a, b in map(adapter_names, adapted_matrices(settings)):
+        found |= {a: of_experts(a, _LORA_A), b: of_experts(b, _ZEROS)}
     return _with_metadata(found, settings.param_metadata or {})
+
+
+def adapter_axis_names(name: str, of_matrix: Sequence[Any], rank: int) -> tuple[Any, ...]:
+    """An adapter lies as its matrix does, which has `rank` axes, but is whole along R."""
+    *stack, inputs, outputs = list(of_matrix) + [None] * (rank - len(of_matrix))
+    is_a = ADAPTER_AXES[name.removeprefix(SHARED)].endswith("R")
+    return (*stack, inputs, None) if is_a else (*stack, None, outputs)
 
 
 def _split(
@@ -159,7 +194,7 @@ def shapes_of(settings: Settings) -> dict[str, tuple[int, ...]]:
     return {name: shape for name, shape in (shapes | state_shapes(settings)).items() if shape}
 
 
-def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:
+def check_arrays(settings: Settings, arrays: Mapping[str, Any]) -> None:
     """Raises unless `arrays` are what `settings` call for: users can replace either."""
     found = parameters(settings)
     shapes = {name: parameter and parameter.shape for name, parameter in found.items()}
@@ -168,6 +203,11 @@ def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:
             raise ValueError(f"{name} is set, but this layer's settings do not call for it.")
         if shape is not None and name not in arrays:
             raise ValueError(f"{name} is missing, but this layer's settings call for it.")
+        if isinstance(arrays.get(name), Mapping):  # `nnx.update` puts anything in a parameter.
+            raise ValueError(
+                f"{name} is not quantised in this layer, but was given {', '.join(arrays[name])}. "
+                f"Build the layer with the checkpoint's {FORMAT_SETTINGS[prefix_of(name)]}."
+            )
         if shape is not None and arrays[name].shape != shape:
             raise ValueError(
                 f"For this layer's sizes, {name} must have shape {shape}, "
@@ -186,5 +226,10 @@ def check_arrays(settings: Settings, arrays: Mapping[str, jax.Array]) -> None:
             )
 
 
-def experts_in(arrays: Mapping[str, Any], prefix: str = "") -> Experts:
-    return Experts(**{name: arrays.get(prefix + name) for name in AXES})  # type: ignore[arg-type]
+def experts_in(settings: Settings, arrays: Mapping[str, Any], prefix: str = "") -> Experts:
+    """Each B takes alpha / rank in, in float32, so that a later cast rounds it only once."""
+    own: dict[str, Any] = {name: arrays.get(prefix + name) for name in EVERY_AXES}
+    for _, b in map(adapter_names, MATRICES):
+        if own[b] is not None and (scale := lora_scale(settings)) != 1:
+            own[b] = own[b].astype(jnp.float32) * scale
+    return Experts(**own)

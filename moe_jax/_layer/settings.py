@@ -13,12 +13,17 @@ from jax.typing import DTypeLike
 from moe_jax._backends.choice import BACKEND_NAMES
 from moe_jax._base import checks
 from moe_jax._experts.activations import Activation, ActivationLike, resolve_activation
-from moe_jax._parallel.config import Parallel
+from moe_jax._experts.weights import MATRICES, SHARED, prefix_of
+from moe_jax._parallel.config import Parallel, check_batch_invariant
 from moe_jax._parallel.layout import Layout
-from moe_jax._quant.format import FormatLike, resolve_format
+from moe_jax._quant.format import FormatLike, WeightFormat, resolve_format
+from moe_jax._quant.training import check_compute_format
 from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule
 
 ONLY_TO_BUILD = "kernel_init", "down_init", "router_init", "bias_init", "param_metadata"
+OF_ADAPTERS = "lora_rank", "lora_alpha", "lora_targets", "lora_dtype"
+# By the prefix of some matrices' names: the setting that says how they are held.
+FORMAT_SETTINGS = {"": "weight_format", SHARED: "shared_weight_format"}
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
 
@@ -33,9 +38,21 @@ def _check_activation(_: str, activation: Any) -> None:
     resolve_activation(activation)
 
 
+def _check_format(_: str, weight_format: Any) -> None:
+    resolve_format(weight_format)
+
+
 def _check_initializer(name: str, init: Any) -> None:
     if not callable(init):
         raise TypeError(f"{name} must be a function of (key, shape, dtype), but got {init!r}.")
+
+
+def _check_targets(name: str, targets: Any) -> None:
+    if not (targets if isinstance(targets, tuple) else targets in ("routed", "all")):
+        raise ValueError(
+            f"{name} must be 'routed', 'all' or a tuple of names such as ('w_up',), "
+            f"but got {targets!r}."
+        )
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -77,6 +94,15 @@ class Settings:
       param_dtype: The dtype that parameters are created in.
       router_dtype: The dtype of the router's logits.
       weight_format: A `WeightFormat` or its name, to hold the routed experts quantised and frozen.
+      shared_weight_format: The same for the shared expert. The two formats may differ.
+      compute_format: A `WeightFormat` or its name, to train in. The parameters stay floats, and
+        the forward pass is that of `quantize(layer, compute_format)`.
+      batch_invariant: Whether a token's output has the same bits whatever else is in its batch.
+      lora_rank: If not 0, the rank R of adapters: a matrix w then stands for w + alpha / R · A · B.
+      lora_alpha: Their alpha, by default R.
+      lora_targets: The matrices that have them: "routed", "all" for the shared expert's too, or a
+        tuple of names such as `("w_up", "shared_w_down")`.
+      lora_dtype: The dtype that adapters are created in. It has no say in the output's dtype.
       backend: "auto", "hopper", "triton", "xla" or "reference".
       parallel: A `Parallel`, to spread the layer over a mesh. The experts are created sharded.
       kernel_init: Initialises expert matrices. It is called for one expert at a time, with shape
@@ -118,7 +144,14 @@ class Settings:
     dtype: DTypeLike | None = _setting(None, checks.float_dtype)
     param_dtype: DTypeLike = _setting(jnp.float32, checks.float_dtype)
     router_dtype: DTypeLike = _setting(jnp.float32, checks.float_dtype)
-    weight_format: FormatLike | None = _setting(None, lambda _, value: resolve_format(value))
+    weight_format: FormatLike | None = _setting(None, _check_format)
+    shared_weight_format: FormatLike | None = _setting(None, _check_format)
+    compute_format: FormatLike | None = _setting(None, _check_format)
+    batch_invariant: bool = _setting(False, checks.flag)
+    lora_rank: int = _setting(0, checks.count, least=0)
+    lora_alpha: float | None = _setting(None, checks.positive)
+    lora_targets: str | tuple[str, ...] = _setting("routed", _check_targets)
+    lora_dtype: DTypeLike = _setting(jnp.float32, checks.float_dtype)
     backend: str = _setting("auto", checks.choice, options=BACKEND_NAMES)
     parallel: Parallel | None = _setting(None, checks.instance, kind=Parallel)
     kernel_init: Initializer = _setting(_LECUN_NORMAL, _check_initializer)
@@ -148,10 +181,59 @@ def check_settings(settings: Settings) -> None:
         raise ValueError(
             "use_shared_gate=True needs a shared expert, but shared_intermediate_size is 0."
         )
+    if settings.shared_weight_format is not None and not settings.shared_intermediate_size:
+        raise ValueError("There is no shared expert to quantise, as shared_intermediate_size is 0.")
     if settings.use_latent_norm and not settings.latent_size:
         raise ValueError("use_latent_norm=True needs a latent space, but latent_size is 0.")
     if settings.use_selection_bias and settings.routing_table_size:
         raise ValueError("A routing table makes the choice, so use_selection_bias must be False.")
+    if settings.weight_format is not None and settings.compute_format is not None:
+        raise ValueError(
+            "compute_format rounds float parameters, but with a weight_format they are quantised "
+            "already. Set only one of the two."
+        )
+    if (compute_format := resolve_format(settings.compute_format)) is not None:
+        check_compute_format(compute_format, sizes_of(settings)["H"], settings.intermediate_size)
+    if settings.batch_invariant and settings.parallel is not None:
+        check_batch_invariant(settings.parallel)
+    if not settings.lora_rank and (settings.lora_alpha or settings.lora_targets != "routed"):
+        raise ValueError("lora_alpha and lora_targets describe adapters, but lora_rank is 0.")
+    if isinstance(settings.lora_targets, tuple):
+        for name in settings.lora_targets:
+            checks.choice("Each of lora_targets", name, matrices_of(settings))
+
+
+def matrices_of(settings: Settings) -> list[str]:
+    """The names of the experts' matrices, the shared expert's last."""
+    activations = {"": resolve_activation(settings.activation)}
+    if settings.shared_intermediate_size:
+        activations[SHARED] = shared_activation_of(settings)
+    return [
+        prefix + name
+        for prefix, activation in activations.items()
+        for name in MATRICES
+        if activation.is_gated or name != "w_gate"
+    ]
+
+
+def held_format(settings: Settings, name: str) -> WeightFormat | None:
+    """That of the parameter with this name. Only the experts' matrices can have one."""
+    prefix = prefix_of(name)
+    is_matrix = name.removeprefix(prefix) in MATRICES
+    return resolve_format(getattr(settings, FORMAT_SETTINGS[prefix])) if is_matrix else None
+
+
+def adapted_matrices(settings: Settings) -> list[str]:
+    """The names of the matrices that have adapters."""
+    if not settings.lora_rank:
+        return []
+    matrices, targets = matrices_of(settings), settings.lora_targets
+    chosen = {"routed": MATRICES, "all": matrices}[targets] if isinstance(targets, str) else targets
+    return [name for name in matrices if name in chosen]
+
+
+def lora_scale(settings: Settings) -> float:
+    return float(settings.lora_alpha or settings.lora_rank) / int(settings.lora_rank)
 
 
 def choices_of(settings: Settings) -> int:
@@ -164,12 +246,11 @@ def shared_activation_of(settings: Settings) -> Activation:
 
 
 def sizes_of(settings: Settings) -> dict[str, int]:
-    """H is the width that the routed experts work at, and S the shared expert's I."""
+    """Of the routed experts, so H is the width that they work at."""
     return {
         "E": settings.num_experts,
         "H": settings.latent_size or settings.hidden_size,
         "I": settings.intermediate_size,
-        "S": settings.shared_intermediate_size,
     }
 
 
@@ -178,8 +259,13 @@ def layout_of(settings: Settings) -> Layout | None:
     if settings.parallel is None:
         return None
     layout, sizes = Layout.of(settings.parallel), sizes_of(settings)
-    if settings.latent_size and settings.shared_intermediate_size:  # That one works at H.
-        layout.fit(sizes | {"H": settings.hidden_size, "I": 0}, None)
+    if settings.shared_intermediate_size:
+        shared_format = resolve_format(settings.shared_weight_format)
+        layout = layout.fit_shared(
+            settings.hidden_size, settings.shared_intermediate_size, shared_format
+        )
+    if (compute_format := resolve_format(settings.compute_format)) is not None:
+        return layout.fit(sizes, compute_format).rounding_to(compute_format, sizes["E"])
     return layout.fit(sizes, resolve_format(settings.weight_format))
 
 

@@ -77,7 +77,7 @@ class QuantizedWeight(nnx.Module):
             raise ValueError(
                 f"This weight takes a QuantizedArray in {self.format}, but got "
                 f"{found or f'a value of type {type(value).__name__}'}. "
-                "Use moe_jax.quantize(w, layer.weight_format)."
+                "Use moe_jax.quantize(w, layer.weight_format), or layer.shared_weight_format."
             )
         checked = checked_matrix("The new weight", value)
         checks.shape("The new weight", checked, held.shape, "that of the old one")
@@ -126,7 +126,8 @@ def stored_names(weight_format: WeightFormat) -> dict[str, str]:
     arrays that only one side has. So only a name keeps one from being restored as the other.
     """
     options = "_zero" * weight_format.zero_point + "_static" * weight_format.input_scale
-    options += "_channel" * weight_format.per_channel  # With `power_of_two`, arrays mean the same.
+    # With `power_of_two` or `activations`, the arrays mean the same.
+    options += "_channel" * weight_format.per_channel
     codes = f"{weight_format.name}{options}{_CODES}"
     return {field: field for field in ARRAY_FIELDS} | {"codes": codes}
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,13 @@ from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.meshes import on_whole_arrays, shard_like
 from moe_jax._experts.activations import Activation, ActivationLike, resolve_activation
-from moe_jax._experts.weights import MATRICES, Experts, cast_experts, checked_experts, whole_sizes
+from moe_jax._experts.weights import Experts, checked_experts, matrices_in, whole_sizes
 from moe_jax._parallel.config import Parallel
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.shard import apply_in_parallel
 from moe_jax._quant.array import format_of
+from moe_jax._quant.format import FormatLike, WeightFormat, resolve_format
+from moe_jax._quant.training import check_compute_format
 from moe_jax._tuning.lookup import plan_for
 from pallas_kernels.contract import vary_like
 
@@ -34,6 +37,9 @@ def apply_experts(
     weight_input: bool = False,
     backend: str = "auto",
     parallel: Parallel | None = None,
+    *,
+    compute_format: FormatLike | None = None,
+    batch_invariant: bool = False,
 ) -> jax.Array:
     """Returns y[t] = Σⱼ weights[t, j] · expert[ids[t, j]](x[t]), in x's dtype.
 
@@ -53,9 +59,15 @@ def apply_experts(
       backend: As for `MoE`.
       parallel: How to spread the work over a mesh. Inside a `jax.shard_map`, the arrays are this
         device's shards, and the tokens are the same along the tensor axis.
+      compute_format: As for `MoE`. The matrices must be floats.
+      batch_invariant: As for `MoE`.
     """
     layout = None if parallel is None else Layout.of(parallel)
-    return apply_and_count(x, ids, weights, experts, activation, weight_input, backend, layout)[0]
+    options: Any = {"compute_format": compute_format, "batch_invariant": batch_invariant}
+    y, _ = apply_and_count(
+        x, ids, weights, experts, activation, weight_input, backend, layout, **options
+    )
+    return y
 
 
 @with_standard_promotion
@@ -69,6 +81,8 @@ def apply_and_count(
     backend: str,
     layout: Layout | None,
     dtype: DTypeLike | None = None,
+    compute_format: FormatLike | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """`apply_experts` with the experts cast to `dtype`, and the number of pairs dropped."""
     experts = checked_experts(experts, activation, layout.manual_shards if layout else None)
@@ -80,15 +94,28 @@ def apply_and_count(
         checks.shape("weights", weights, ids.shape, "ids.shape")
     checks.flag("weight_input", weight_input)
     checks.choice("backend", backend, BACKEND_NAMES)
+    checks.flag("batch_invariant", batch_invariant)
+    compute_format = resolve_format(compute_format)
+    if compute_format is not None:
+        _check_trainable(experts, compute_format, layout)
     target = Target.of(backend, x, experts, mesh=layout and layout.mesh)
-    pipeline = Pipeline(resolve_activation(activation), bool(weight_input), target)
+    pipeline = Pipeline(
+        resolve_activation(activation),
+        bool(weight_input),
+        target,
+        compute_format,
+        bool(batch_invariant),
+    )
     routed, none_dropped = Routed(x, ids, weights), jnp.zeros((), jnp.int32)
     if ids.size == 0:
-        target.run(choose_backend, backend, experts_problem(x.dtype, experts, dtype))
+        target.run(
+            choose_backend, backend, experts_problem(x.dtype, experts, dtype, compute_format)
+        )
         return jnp.zeros_like(x), none_dropped
 
     if layout := layout or Layout.implied(x, experts):
-        y, dropped = apply_in_parallel(_fitted(layout, experts), pipeline, routed, experts, dtype)
+        layout = _fitted(layout, experts, compute_format)
+        y, dropped = apply_in_parallel(layout, pipeline, routed, experts, dtype)
         return shard_like(y, x, last_axis=True), dropped
 
     def run(routed: Routed, experts: Experts) -> jax.Array:
@@ -97,14 +124,27 @@ def apply_and_count(
     return shard_like(on_whole_arrays(run, routed, experts), x, last_axis=True), none_dropped
 
 
+def _check_trainable(experts: Experts, compute_format: WeightFormat, layout: Layout | None) -> None:
+    for name, w in matrices_in(experts).items():
+        if found := format_of(w):
+            raise ValueError(
+                f"compute_format rounds float matrices, but {name} is already quantised, as "
+                f"{found.name}. Dequantise it, or leave compute_format out."
+            )
+    hidden = experts.hidden_size * _hidden_shards(layout)
+    check_compute_format(compute_format, hidden, experts.intermediate_size)
+
+
 def _hidden_shards(layout: Layout | None) -> int:
     return 1 if layout is None else layout.manual_shards("w_up")[1]
 
 
-def _fitted(layout: Layout, experts: Experts) -> Layout:
+def _fitted(layout: Layout, experts: Experts, compute_format: WeightFormat | None) -> Layout:
     """Shards that have been cut already stay as they are."""
     sizes = whole_sizes(experts.w_up, layout.manual_shards)
-    fits = [layout.fit(sizes, format_of(getattr(experts, name))) for name in MATRICES]
+    fits = [
+        layout.fit(sizes, compute_format or format_of(w)) for w in matrices_in(experts).values()
+    ]
     if layout.open(layout.tensor_axes) != layout.tensor_axes:
         return layout
     return max(fits, key=lambda fit: fit.deals_experts)
@@ -117,6 +157,8 @@ class Pipeline:
     activation: Activation
     weight_input: bool
     target: Target
+    compute_format: WeightFormat | None = None
+    batch_invariant: bool = False
 
     def __call__(
         self,
@@ -129,21 +171,28 @@ class Pipeline:
     ) -> jax.Array:
         """The experts are cast to `dtype`. `Recipe` says what the others mean."""
         tokens_dtype, size = narrow or routed.x.dtype, routed.ids.size
+        options: Any = {
+            "compute_format": self.compute_format,
+            "batch_invariant": self.batch_invariant,
+        }
 
         def run(backend: Backend, routed: Routed, experts: Experts) -> jax.Array:
             checks.rows("rows × top_k", pairs := routed.ids.size)
-            # Cast in here: if lowering splits the call, gradients are then added up before it.
-            experts = cast_experts(vary_like(experts, routed), dtype)
-            plans = []
+            # If lowering splits the call, gradients are added up here, before any cast.
+            experts = vary_like(experts, routed)
+            plans: list[Any] = []
             if backend.has_tactics:
                 rows, top_k = math.ceil(pairs * live_share), routed.ids.shape[1]
-                jobs = (backend.job(experts, top_k, tokens_dtype, t) for t in (False, True))
+                jobs = (
+                    backend.job(experts, top_k, tokens_dtype, t, **options) for t in (False, True)
+                )
                 plans = [plan_for(job, rows) for job in jobs]
             most = most_pairs and min(pairs, most_pairs * pairs // size)  # `vmap` may add rows.
             recipe = Recipe(self.activation, self.weight_input, live_share, most, narrow, *plans)
+            recipe = dataclasses.replace(recipe, dtype=dtype, **options)
             return backend.apply_experts(routed, experts, recipe)
 
-        problem = experts_problem(tokens_dtype, experts, dtype)
+        problem = experts_problem(tokens_dtype, experts, dtype, self.compute_format)
         choose = functools.partial(choose_backend, self.target.backend, problem)
         return Staged(self.target, choose, run)(routed, experts)
 

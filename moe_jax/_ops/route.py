@@ -1,5 +1,6 @@
 """`route`: checks its arguments, then hands them to a back end."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -11,12 +12,15 @@ from jax.typing import ArrayLike
 
 from moe_jax._backends.base import Backend
 from moe_jax._backends.choice import choose_routing_backend
+from moe_jax._backends.hopper import Hopper
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.staging import Staged, Target
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.gradients import with_gradient_of
+from moe_jax._base.invariance import in_fixed_chunks
 from moe_jax._base.meshes import on_whole_arrays, shard_like
+from moe_jax._ops.per_token import CHUNK_ROWS, UNROLLED_CHUNKS
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule, weights_of
@@ -31,6 +35,7 @@ def route(
     *,
     backend: str = "auto",
     expert_ids: ArrayLike | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Chooses each token's `top_k` experts, best first. Ties go to the lowest id; NaN ranks last.
 
@@ -47,6 +52,7 @@ def route(
       backend: As for `MoE`.
       expert_ids: Integers [..., top_k], to weigh in place of a choice. One outside [0, E) is no
         expert: it comes back as -1, with weight 0.
+      batch_invariant: As for `MoE`.
 
     Returns:
       int32 ids and float32 weights, both [..., top_k].
@@ -62,47 +68,73 @@ def route(
     if bias is not None:
         bias = checks.float32s("bias", bias)
         checks.shape("bias", bias, (experts,), "[E]")
+    checks.flag("batch_invariant", batch_invariant)
     target = Target.of(backend, logits)
     target.run(choose_routing_backend, backend, Problem(experts))
+    given = None
     if expert_ids is not None:
-        ids = checks.int32s("expert_ids", expert_ids)
-        checks.shape("expert_ids", ids, (*batch, top_k), "[..., top_k]")
-        ids = jnp.where((ids >= 0) & (ids < experts), ids, -1)
-        return ids, weights_of(logits, ids, rule, is_expert=ids >= 0)
+        given = checks.int32s("expert_ids", expert_ids)
+        checks.shape("expert_ids", given, (*batch, top_k), "[..., top_k]")
+        given = jnp.where((given >= 0) & (given < experts), given, -1)
+        if not batch_invariant:
+            return given, weights_of(logits, given, rule, is_expert=given >= 0)
     if logits.size == 0:
         return jnp.zeros((*batch, top_k), jnp.int32), jnp.zeros((*batch, top_k), jnp.float32)
+    router = _Router(target, int(top_k), rule, bool(batch_invariant))
     if layout := Layout.implied(logits):
-        ids, weights = _route_own_tokens(layout, target, int(top_k), rule, logits, bias)
+        ids, weights = _route_own_tokens(layout, router, logits, given, bias)
     else:
-        run = functools.partial(_route, target, int(top_k), rule)
-        ids, weights = on_whole_arrays(run, logits, bias)
+        ids, weights = on_whole_arrays(router, logits, given, bias)
     return shard_like(ids, logits), shard_like(weights, logits)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@dataclasses.dataclass(frozen=True)
+class _Router:
+    """`route` on one device, for checked logits."""
+
+    target: Target
+    top_k: int
+    rule: RoutingRule
+    batch_invariant: bool
+
+    def __call__(self, logits: jax.Array, given: Any, bias: Any) -> tuple[jax.Array, jax.Array]:
+        *batch, experts = logits.shape
+        choose = functools.partial(choose_routing_backend, self.target.backend, Problem(experts))
+        staged = Staged(self.target, choose, self._on_rows)
+        rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (logits, given))
+        # The reference checks the gradient below.
+        if self.target.backend == "reference" and not self.batch_invariant:
+            ids, weights = staged(rows, bias)
+        else:
+            # Once the ids are chosen, the weights are a plain function of the logits.
+            ids, weights = staged(*lax.stop_gradient((rows, bias)))
+            is_expert = None if given is None else ids >= 0
+            weights = with_gradient_of(weights, weights_of(rows[0], ids, self.rule, is_expert))
+        return ids.reshape(*batch, self.top_k), weights.reshape(*batch, self.top_k)
+
+    def _on_rows(self, backend: Backend, rows: Any, bias: jax.Array | None) -> Any:
+        (logits, given), top_k, rule = rows, self.top_k, self.rule
+        checks.rows("tokens × top_k", len(logits) * top_k)
+        if not self.batch_invariant:
+            return backend.route(logits, bias, top_k, rule)
+        if isinstance(backend, Hopper) and rule.margin is None:  # It is all one kernel.
+            return backend.route(logits, bias, top_k, rule, given)
+
+        def run(rows: Any, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+            # Chosen and given ids are weighed by one program, so that a replay has the same bits.
+            logits, ids = rows
+            ids = backend.route(logits, bias, top_k, rule)[0] if ids is None else ids
+            logits, ids = lax.optimization_barrier((logits, ids))
+            return ids, weights_of(logits, ids, rule, is_expert=ids >= 0)
+
+        return in_fixed_chunks(run, rows, bias, CHUNK_ROWS, UNROLLED_CHUNKS)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _route_own_tokens(
-    layout: Layout, target: Target, top_k: int, rule: RoutingRule, logits: jax.Array, bias: Any
+    layout: Layout, router: _Router, logits: jax.Array, given: Any, bias: Any
 ) -> tuple[jax.Array, jax.Array]:
-    def run(logits: jax.Array, _: jax.Array, __: None, arrays: Any) -> tuple[Any, None]:
-        return _route(target, top_k, rule, logits, arrays["bias"]), None
+    def run(logits: jax.Array, _: jax.Array, given: Any, arrays: Any) -> tuple[Any, None]:
+        return router(logits, given, arrays["bias"]), None
 
-    return over_tokens(layout, run, logits, None, {"bias": bias})[0]
-
-
-def _route(
-    target: Target, top_k: int, rule: RoutingRule, logits: jax.Array, bias: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    def on_rows(backend: Backend, rows: jax.Array, bias: jax.Array | None) -> Any:
-        checks.rows("tokens × top_k", len(rows) * top_k)
-        return backend.route(rows, bias, top_k, rule)
-
-    *batch, experts = logits.shape
-    choose = functools.partial(choose_routing_backend, target.backend, Problem(experts))
-    staged, rows = Staged(target, choose, on_rows), logits.reshape(-1, experts)
-    if target.backend == "reference":  # It checks the gradient below.
-        ids, weights = staged(rows, bias)
-    else:
-        # Once the ids are chosen, the weights are a plain function of the logits.
-        ids, weights = staged(*lax.stop_gradient((rows, bias)))
-        weights = with_gradient_of(weights, weights_of(rows, ids, rule))
-    return ids.reshape(*batch, top_k), weights.reshape(*batch, top_k)
+    return over_tokens(layout, run, logits, given, {"bias": bias})[0]

@@ -67,13 +67,16 @@ class Parallel:
                 f"{repeated[0]!r} is named twice. Only data_axis and fsdp_axis may share an axis."
             )
 
-    def explain(self, tokens: int, num_experts: int, top_k: int) -> str:
+    def explain(
+        self, tokens: int, num_experts: int, top_k: int, *, batch_invariant: bool = False
+    ) -> str:
         """Says which strategy a call with this many tokens in all takes, and why.
 
         The logger "moe_jax" says the same at the level INFO, whenever a call is traced.
         """
         for name, value in {"tokens": tokens, "num_experts": num_experts, "top_k": top_k}.items():
             checks.count(name, value)
+        checks.flag("batch_invariant", batch_invariant)
         mesh = self.mesh or jax.sharding.get_abstract_mesh()
         splitting = {name for role in TOKEN_ROLES for name in axes_for(self, role)}
         for name in splitting:
@@ -81,7 +84,9 @@ class Parallel:
         ranks = math.prod(mesh.shape[name] for name in axes_for(self, "expert_axis"))
         own = -(-tokens // math.prod(mesh.shape[name] for name in splitting))
         capacity = capacity_of(self, own * top_k, num_experts)
-        return explanation(self, Traffic(ranks, -(-num_experts // ranks), own, top_k, capacity))
+        return explanation(
+            self, Traffic(ranks, -(-num_experts // ranks), own, top_k, capacity, batch_invariant)
+        )
 
 
 def axes_for(parallel: Parallel, role: str) -> tuple[str, ...]:
@@ -97,6 +102,20 @@ def capacity_of(parallel: Parallel, pairs: int, experts: int) -> int | None:
     """The most that an expert takes of one device's pairs."""
     factor = parallel.capacity_factor
     return None if factor is None else min(pairs, math.ceil(factor * pairs / experts))
+
+
+def check_batch_invariant(parallel: Parallel) -> None:
+    if parallel.capacity_factor is not None:
+        raise ValueError(
+            "batch_invariant=True cannot hold with a capacity_factor, since the other tokens then "
+            "decide which of a token's pairs are dropped."
+        )
+    fitting = ["auto", *(name for name, each in STRATEGIES.items() if each.can_be_invariant)]
+    if axes_for(parallel, "expert_axis") and parallel.dispatch not in fitting:
+        raise ValueError(
+            f"batch_invariant=True cannot hold with dispatch={parallel.dispatch!r}, where a "
+            f"token's rank decides the order of its sum. Use one of {', '.join(fitting)}."
+        )
 
 
 def has_exchange(parallel: Parallel, ranks: int) -> bool:

@@ -13,9 +13,9 @@ from jax.sharding import AbstractMesh, Mesh
 from moe_jax._base import checks
 from moe_jax._base.context import warn_once
 from moe_jax._base.meshes import mapped_axes, mesh_of, over_open_axes
-from moe_jax._experts.weights import AXES, MATRICES, SHARED
+from moe_jax._experts.weights import EVERY_AXES, MATRICES, SHARED
 from moe_jax._parallel.config import ROLES, TOKEN_ROLES, Parallel, axes_for
-from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray
+from moe_jax._quant.array import ARRAY_FIELDS, QuantizedArray, abstract_matrix
 from moe_jax._quant.format import WeightFormat, scheme_of
 from pallas_kernels.contract import WIDTH_STEP
 
@@ -33,7 +33,7 @@ class Layout:
     mesh: Mesh | AbstractMesh
     # Whether the tensor axis deals out whole experts, since it would cut a format's blocks.
     deals_experts: bool = False
-    splits_shared: bool = False  # Whether it divides the shared expert's I, and so splits that.
+    splits_shared: bool = False  # Whether it splits the shared expert's I.
 
     @classmethod
     def of(cls, parallel: Parallel) -> Self:
@@ -124,10 +124,10 @@ class Layout:
         return dataclasses.replace(self, mesh=jax.sharding.get_abstract_mesh())
 
     def splits(self, name: str) -> tuple[Axes, ...]:
-        """The mesh axes along each axis of an expert's array. Biases are too small for FSDP."""
-        along = {axis: self.axes(role) for axis, role in _ROLE_OF.items()}
+        """The mesh axes along each axis of an expert's array. FSDP is only for matrices."""
+        along = {axis: self.axes(role) for axis, role in _ROLE_OF.items()} | {"R": ()}
         own_name = name.removeprefix(SHARED)
-        axes = AXES[own_name]
+        axes = EVERY_AXES[own_name]
         if own_name not in MATRICES:
             along["H"] = ()
         if name != own_name:
@@ -149,35 +149,30 @@ class Layout:
 
     def specs(self, name: str, array: Any, keep: Callable[[Axes], Axes] = tuple) -> Any:
         """A `PartitionSpec` for each leaf of a parameter, with the axes that `keep` keeps."""
-        if name.removeprefix(SHARED) not in AXES:
+        if name.removeprefix(SHARED) not in EVERY_AXES:
             return jax.P()
         names = tuple(keep(axes) or None for axes in self.splits(name))
         if not isinstance(array, QuantizedArray):
             return jax.P(*names)
         # A scale that spans a whole axis is needed by every shard of that axis.
-        block = zip(names[1:], scheme_of(array.format).block, strict=True)
-        per_group = jax.P(names[0], *(axes if size else None for axes, size in block))
+        stack, block = names[:-2], zip(names[-2:], scheme_of(array.format).block, strict=True)
+        per_group = jax.P(*stack, *(axes if size else None for axes, size in block))
         own = {"codes": jax.P(*names, None), "scales": per_group, "zero_points": per_group}
         specs: Any = {
-            field: own.get(field, jax.P(names[0]))
+            field: own.get(field, jax.P(*stack))
             for field in ARRAY_FIELDS
             if getattr(array, field) is not None
         }
         return dataclasses.replace(array, **specs)
 
     def fit(self, sizes: Mapping[str, int], weight_format: WeightFormat | None) -> Self:
-        """For a whole layer of this E, H and I, and maybe S for the shared expert's I.
-
-        Raises unless the mesh divides the first three.
-        """
+        """For routed experts of this E, H and I in all. Raises unless the mesh divides those."""
         devices = {axis: self.size(self.axes(role)) for axis, role in _ROLE_OF.items()}
         units, deals_experts = dict.fromkeys(devices, 1), False
         if weight_format is not None:
-            scheme = scheme_of(weight_format)
-            units["H"] = units["I"] = max(scheme.packing.depth, scheme.block[0] or 1)
-            cuts_a_block = sizes["I"] % (devices["I"] * max(units["I"], WIDTH_STEP)) > 0
+            units["H"] = units["I"] = _unit_of(weight_format)
             can_deal = devices["I"] > 1 and sizes["E"] % (devices["E"] * devices["I"]) == 0
-            deals_experts = cuts_a_block and can_deal
+            deals_experts = can_deal and self._cuts_a_block(sizes["I"], weight_format)
         for axis in "EH" if deals_experts else "EHI":
             size, unit = sizes[axis], units[axis]
             if devices[axis] > 1 and size % (devices[axis] * unit):
@@ -188,8 +183,47 @@ class Layout:
                     f"{_MEANING_OF[axis]}, {size},{blocks or ' evenly'}. These numbers of devices "
                     f"would work: {', '.join(map(str, fitting))}."
                 )
-        splits_shared = sizes.get("S", 0) % devices["I"] == 0
-        return dataclasses.replace(self, deals_experts=deals_experts, splits_shared=splits_shared)
+        return dataclasses.replace(self, deals_experts=deals_experts)
+
+    def fit_shared(self, hidden: int, inner: int, weight_format: WeightFormat | None) -> Self:
+        """For a shared expert. Where the tensor axis cannot split it, each device has all of I."""
+        self.fit({"E": 0, "H": hidden, "I": 0}, weight_format)
+        if weight_format is None or self.size(self.tensor_axes) == 1:
+            splits_shared = inner % self.size(self.tensor_axes) == 0
+        else:
+            splits_shared = not self._cuts_a_block(inner, weight_format)
+        return dataclasses.replace(self, splits_shared=splits_shared)
+
+    def _cuts_a_block(self, inner: int, weight_format: WeightFormat) -> bool:
+        """Of the format or of the kernels, if the tensor axis split an I of this size."""
+        return inner % (self.size(self.tensor_axes) * max(_unit_of(weight_format), WIDTH_STEP)) > 0
+
+    def rounding_to(
+        self, compute_format: WeightFormat, experts: int, may_deal: bool = True
+    ) -> Self:
+        """For a fitted layout whose devices each round their own shards, as `quantize` would.
+
+        A slice of I lacks the values for a scale that spans all of it, so it takes whole experts.
+        """
+        scheme, devices = scheme_of(compute_format), self.size(self.tensor_axes)
+        spans = (
+            None in scheme.block or abstract_matrix((1, 1), compute_format).global_scale is not None
+        )
+        if not spans or devices == 1 or self.deals_experts:
+            return self
+        if scheme.round_rows is not None:
+            cause = "whole experts would round the activations otherwise than its quantised slices"
+        elif not may_deal:
+            cause = "the shard_map has cut the experts already"
+        elif experts % (sharing := devices * self.size(self.expert_axes)):
+            cause = f"{sharing} devices cannot share {experts} whole experts"
+        else:
+            return dataclasses.replace(self, deals_experts=True)
+        raise ValueError(
+            f"tensor_axis would cut scales of compute_format={compute_format.name!r} that span the "
+            f"intermediate size, and {cause}. Use an expert axis, or a format with only block "
+            "scales, such as 'fp8_block'."
+        )
 
     def shard_map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
         if self.is_on_shard:
@@ -199,15 +233,21 @@ class Layout:
     def replicate(self, array: jax.Array) -> jax.Array:
         return self.shard_map(lambda array: array, jax.P(), jax.P())(array)
 
-    def by_expert(self, function: Callable[[Any], Any], stack: Any) -> Any:
-        """Applies `function` to each device's own experts of [..., E, K, N], gathered whole."""
-        layers = (None,) * (stack.ndim - 3)
-        spec = jax.P(*layers, (axes := self.splits("w_up")[0]) or None)
+    def by_expert(self, name: str, function: Callable[[Any], Any], stack: Any) -> Any:
+        """Applies `function` to each device's own experts of these matrices, gathered whole."""
+        layers, axes = (None,) * (stack.ndim - 3), sum(self.splits(name)[:-2], ())
+        spec = jax.P(*layers, axes) if axes else jax.P()
         if explicit := tuple(n for n in axes if n in self.mesh.explicit_axes):
             stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P(*layers, explicit)))
         elif self.mesh.explicit_axes:
             stack = jax.reshard(stack, jax.NamedSharding(self.mesh, jax.P()))
         return self.shard_map(function, spec, spec)(stack)
+
+
+def _unit_of(weight_format: WeightFormat) -> int:
+    """How many of a matrix's inputs must stay on one device."""
+    scheme = scheme_of(weight_format)
+    return max(scheme.packing.depth, scheme.block[0] or 1)
 
 
 def each_split(function: Callable[[jax.Array, int, Any], jax.Array], tree: Any, specs: Any) -> Any:

@@ -202,11 +202,17 @@ def expand(w: Any, dtype: jnp.dtype) -> jax.Array:
     return map_matrices(lambda one: dequantize_matrix(one).astype(dtype), w, w.shape[:-2])
 
 
-def operands(x: jax.Array, w: Matrix) -> tuple[jax.Array, jax.Array]:
-    """What `x @ w` multiplies, for one matrix `w`: if it is quantised, exact float32 values."""
+@with_standard_promotion
+def operands(x: jax.Array, w: Matrix, rounds: bool = True) -> tuple[jax.Array, jax.Array]:
+    """What `x @ w` multiplies, for one matrix `w`: if it is quantised, exact float32 values.
+
+    Derivatives pass straight through whatever the format `rounds` on the way to its matmul.
+    """
     if not isinstance(w, QuantizedArray):
         return x, w
     x, w = x.astype(jnp.float32), lax.stop_gradient(w)
+    if not rounds:
+        return x, dequantize_matrix(w)
     if round_rows := scheme_of(w.format).round_rows:
         rows = lax.stop_gradient(x)
         if w.input_scale is None:
@@ -214,7 +220,7 @@ def operands(x: jax.Array, w: Matrix) -> tuple[jax.Array, jax.Array]:
         else:
             rounded = activation_codes(rows, w.input_scale) * w.input_scale
         x = rounded + (x - rows)  # The gradient passes straight through the rounding.
-    return x, dequantize_matrix(w)
+    return x, scheme_of(w.format).multiplied(unpack_matrix(w))
 
 
 def rounds_activations(w: Matrix) -> bool:

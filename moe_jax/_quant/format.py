@@ -32,6 +32,8 @@ class WeightFormat:
       per_channel: For "fp8", whether each output has a scale, rather than each matrix.
       power_of_two: For "fp8_block", whether the scales of weights and of activations are rounded
         up to powers of two. Checkpoints call that "ue8m0".
+      activations: For "int4", "mxfp4" and "nvfp4", "fp8" rounds each matmul's input to e4m3 with a
+        scale for each row, and decodes the weights to e4m3. The stored arrays are the same.
     """
 
     name: str
@@ -40,6 +42,7 @@ class WeightFormat:
     input_scale: bool = False
     per_channel: bool = False
     power_of_two: bool = False
+    activations: str | None = None
 
     def __post_init__(self) -> None:
         checks.choice("The weight format", self.name, SCHEMES)
@@ -59,6 +62,18 @@ class WeightFormat:
             checks.flag(option, getattr(self, option))
             if getattr(self, option) and option not in scheme.options:
                 raise ValueError(f"{self.name} has no {meaning}, but got {option}=True.")
+        if self.activations is not None:
+            checks.choice("activations", self.activations, ("fp8",))
+            if "activations" not in scheme.options:
+                others = (name for name, each in SCHEMES.items() if "activations" in each.options)
+                raise ValueError(
+                    f"{self.name} has no choice of activations; {', '.join(others)} have."
+                )
+
+    @property
+    def as_stored(self) -> "WeightFormat":
+        """Without the options that leave the arrays as they are."""
+        return dataclasses.replace(self, activations=None)
 
 
 type FormatLike = str | WeightFormat
@@ -77,7 +92,8 @@ def scheme_of(weight_format: WeightFormat) -> Scheme:
     for option, changes in scheme.options.items():
         if getattr(weight_format, option):
             scheme = dataclasses.replace(scheme, **changes)
-    coding = dataclasses.replace(scheme.coding, group=weight_format.group_size)
+    to_fp8 = weight_format.activations == "fp8"
+    coding = dataclasses.replace(scheme.coding, group=weight_format.group_size, to_fp8=to_fp8)
     if weight_format == WeightFormat("int8"):  # Its decoder reads nothing but the codes.
         coding = dataclasses.replace(coding, group_bytes=0)
     return dataclasses.replace(scheme, coding=coding)

@@ -20,11 +20,12 @@ from moe_jax._quant.rounding import (
     decode_e2m1,
     e4m3_scales,
     encode_e2m1,
+    exponent,
     power_of_two,
     scale_for,
     spread,
 )
-from pallas_kernels.contract import Coding
+from pallas_kernels.contract import TOP_SCALE_EXPONENT, Coding
 
 
 class Parts(NamedTuple):
@@ -89,9 +90,15 @@ def _encode_mxfp4(w: jax.Array, block: Block) -> Parts:
     return Parts(codes, scales.astype(jnp.uint8))
 
 
+def _decode_scales(scales: jax.Array) -> jax.Array:
+    """Plain bytes are e8m0."""
+    if scales.dtype == jnp.uint8:
+        return power_of_two(scales.astype(jnp.int32) - E8M0_BIAS)
+    return scales.astype(jnp.float32)
+
+
 def _decode_mxfp4(parts: Parts, block: Block) -> jax.Array:
-    scales = power_of_two(parts.scales.astype(jnp.int32) - E8M0_BIAS)
-    return decode_e2m1(parts.codes) * spread(scales, block, parts.codes.shape)
+    return decode_e2m1(parts.codes) * spread(_decode_scales(parts.scales), block, parts.codes.shape)
 
 
 def _encode_nvfp4(w: jax.Array, block: Block, factor: Any = None) -> Parts:
@@ -127,7 +134,7 @@ class Scheme:
       decode: Gives the exact values of the result.
       round_rows: How activations are rounded, if they are.
       group_sizes: The choices of `WeightFormat.group_size`, if there are several.
-      options: The flags of `WeightFormat` that it takes, and the fields here that each changes.
+      options: The options of `WeightFormat` that it takes, and the fields here that each changes.
       reach: Gives the largest weight that some scales allow, and is told if there are zero points.
         Only for formats whose group scales the kernels apply in 16 bits.
     """
@@ -147,8 +154,22 @@ class Scheme:
         """Of inputs and outputs that share a scale."""
         return self.coding.group, self.columns
 
+    def multiplied(self, parts: Parts) -> jax.Array:
+        """The values that the forward pass takes for the weights."""
+        if not (self.coding.to_fp8 and self.coding.group):
+            return self.decode(parts, self.block)
+        # A group's scale must go into e4m3 with the code, since the sums span many groups.
+        largest = jnp.abs(_decode_scales(parts.scales)).max(0, keepdims=True)
+        powers = jnp.maximum(exponent(largest) - TOP_SCALE_EXPONENT, -126)
+        values = self.decode(parts._replace(global_scale=jnp.float32(1)), self.block)
+        rounded = E4M3.round(values * power_of_two(-powers)) * power_of_two(powers)
+        return rounded if parts.global_scale is None else rounded * parts.global_scale
 
-def _integers(bits: int, packing: Packing, group: int | None) -> Scheme:
+
+_FP8_ACTIVATIONS = {"activations": {"round_rows": RowRounding("row")}}
+
+
+def _integers(bits: int, packing: Packing, group: int | None, **options: Any) -> Scheme:
     integers = Integers(bits)
     return Scheme(
         Coding(f"int{bits}", bits, group, group_bytes=5),
@@ -157,7 +178,7 @@ def _integers(bits: int, packing: Packing, group: int | None) -> Scheme:
         encode=integers.encode,
         decode=integers.decode,
         group_sizes=(32, 64, 128, None),
-        options={"zero_point": {"encode": integers.encode_with_zero_points}},
+        options={"zero_point": {"encode": integers.encode_with_zero_points}, **options},
         reach=integers.reach,
     )
 
@@ -174,7 +195,7 @@ _MXFP4 = Scheme(
     packing=E2M1_PACKING,
     encode=_encode_mxfp4,
     decode=_decode_mxfp4,
-    reach=lambda scales, _: E2M1.largest * power_of_two(scales.max().astype(jnp.int32) - E8M0_BIAS),
+    reach=lambda scales, _: E2M1.largest * _decode_scales(scales.max()),
 )
 
 SCHEMES = {
@@ -193,10 +214,15 @@ SCHEMES = {
         options={"power_of_two": _POWERS_OF_TWO},
     ),
     "int8": _integers(8, INT8_PACKING, group=None),
-    "int4": _integers(4, INT4_PACKING, group=128),
-    "mxfp4": _MXFP4,
+    "int4": _integers(4, INT4_PACKING, group=128, **_FP8_ACTIVATIONS),
+    "mxfp4": dataclasses.replace(_MXFP4, options=_FP8_ACTIVATIONS),
     "nvfp4": Scheme(
-        Coding("nvfp4", 4, group=16, group_bytes=1), 1, E2M1_PACKING, _encode_nvfp4, _decode_nvfp4
+        Coding("nvfp4", 4, group=16, group_bytes=1),
+        columns=1,
+        packing=E2M1_PACKING,
+        encode=_encode_nvfp4,
+        decode=_decode_nvfp4,
+        options=_FP8_ACTIVATIONS,
     ),
     "mxfp4_fp8": dataclasses.replace(_MXFP4, round_rows=RowRounding("mx")),
 }

@@ -1,5 +1,6 @@
 """Converts whole stacks of matrices, wherever they lie, and checks the result."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -27,8 +28,13 @@ def quantize_array(
     name: str, value: Any, weight_format: WeightFormat, run: Runner = on_whole_arrays
 ) -> QuantizedArray:
     if isinstance(value, QuantizedArray):
+        is_switch = weight_format.activations or value.format.activations
+        if is_switch and value.format.as_stored == weight_format.as_stored:
+            # A step may go on to donate the old arrays.
+            return dataclasses.replace(jax.tree.map(jnp.copy, value), format=weight_format)
         raise TypeError(
-            f"{name} is already quantised, as {value.format.name}. Dequantise it first."
+            f"{name} is already quantised, as {value.format.name}. Dequantise it first, or to "
+            "change only its activations, give just those and the format's name."
         )
     w = checks.floats(name, value)
     if w.ndim < 2 or 0 in w.shape[-2:]:

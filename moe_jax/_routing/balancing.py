@@ -13,6 +13,8 @@ from moe_jax._base.indexing import count
 from moe_jax._base.meshes import on_whole_arrays
 from moe_jax._routing.rule import RoutingRule, log_scores
 
+_FEW_EXPERTS = 512  # A GPU's atomic additions to so few counters would queue up.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +56,7 @@ def measure(
 
     importance = (token_share[..., None] * jax.nn.softmax(log_scores(rows, rule))).sum(token_axes)
     z_loss = (token_share * jnp.square(jax.nn.logsumexp(rows, axis=-1))).sum()
-    counts = on_whole_arrays(lambda ids: count(ids, experts), ids)
+    counts = on_whole_arrays(lambda ids: _pairs_per_expert(ids, experts), ids)
     counts, importance, z_loss = (lax.psum(part, axes) for part in (counts, importance, z_loss))
     load = counts.astype(jnp.float32) / jnp.maximum(counts.sum(), 1)
     return Aux(
@@ -65,6 +67,12 @@ def measure(
         router_logits=logits,
         expert_ids=ids,
     )
+
+
+def _pairs_per_expert(ids: jax.Array, experts: int) -> jax.Array:
+    if experts > _FEW_EXPERTS:
+        return count(ids, experts)
+    return (ids.reshape(-1, 1) == jnp.arange(experts)).sum(0, dtype=jnp.int32)
 
 
 @with_standard_promotion

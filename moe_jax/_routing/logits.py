@@ -5,28 +5,54 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from moe_jax._base.device import current_device
+from moe_jax._base.gradients import with_gradient_of
 from moe_jax._base.meshes import global_axes
+from moe_jax._base.narrow_dot import dot_in
 
 _FEW_TOKENS = 1024
+_TOKENS_WORTH_A_SPLIT = 256
 _PART = 64  # A part's inputs are a multiple of this.
 _MOST_PARTS = 8
 
 
 def logits_of(x: jax.Array, w: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """`x @ w` with the full precision of `dtype`: near ties, rounding changes the routing."""
+    tokens, is_gpu = math.prod(x.shape[:-1]), current_device(x, w).is_gpu
+    is_mixed = x.dtype == jnp.bfloat16 and w.dtype == jnp.dtype(dtype) == jnp.float32
+    if is_mixed and is_gpu and tokens >= _TOKENS_WORTH_A_SPLIT and not global_axes(x, w):
+        return _by_bfloat16_parts(x, w)
     # Products of equal 16-bit types are exact in float32, so those need no slow float32 matmul.
     if not (x.dtype == w.dtype and jnp.dtype(dtype) == jnp.float32):
         x, w = x.astype(dtype), w.astype(dtype)
-    tokens, multiply = math.prod(x.shape[:-1]), _whole
+    multiply = _whole
     may_be_sharded = bool(global_axes(x, w))  # Cutting up a sharded H would move data.
     can_be_cut = len(w) % _PART == 0 and not may_be_sharded
-    if current_device(x, w).is_gpu and can_be_cut and 0 < tokens <= _FEW_TOKENS:
+    if is_gpu and can_be_cut and 0 < tokens <= _FEW_TOKENS:
         multiply = _of_one_token if tokens == 1 else _in_parts
     return multiply(x, w).astype(dtype)
+
+
+def with_bfloat16_gradients(logits: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
+    """The logits of a bfloat16 `x`. Their gradients need no more precision than the experts'."""
+    if x.dtype != jnp.bfloat16:
+        return logits
+    return with_gradient_of(lax.stop_gradient(logits), dot_in(x.dtype, x, w).astype(logits.dtype))
+
+
+def _by_bfloat16_parts(x: jax.Array, w: jax.Array) -> jax.Array:
+    """A float32 is the sum of three bfloat16s, which the tensor cores multiply exactly."""
+    rest, parts = lax.stop_gradient(w), []
+    for _ in range(3):
+        parts.append(lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7))
+        rest -= parts[-1]
+    products = logits_of(lax.stop_gradient(x), jnp.concat(parts, axis=1).astype(jnp.bfloat16))
+    high, middle, low = jnp.split(products, 3, axis=-1)
+    return with_gradient_of(high + (middle + low), _whole(x.astype(jnp.float32), w))
 
 
 def _whole(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -45,7 +71,7 @@ def _summed_twice(x: jax.Array, w: jax.Array) -> jax.Array:
     """XLA would leave a sum over all of H to a few blocks."""
     products = x.reshape(-1, 1).astype(jnp.float32) * w.astype(jnp.float32)
     parts = products.reshape(-1, math.gcd(len(w), 2 * _PART), w.shape[1])
-    sums = jax.lax.optimization_barrier(parts.sum(1))
+    sums = lax.optimization_barrier(parts.sum(1))
     return sums.sum(0).reshape(*x.shape[:-1], -1)
 
 

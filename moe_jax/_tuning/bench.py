@@ -15,6 +15,7 @@ import numpy as np
 from moe_jax._backends.plans import Job, Plan
 from moe_jax._experts.activations import Activation
 from moe_jax._experts.weights import Experts
+from moe_jax._quant.array import is_quantized
 from moe_jax._tuning import rotation, trial
 
 # Fewer tokens are padded to this many, which go to no expert. The matmuls have the same work to
@@ -76,7 +77,8 @@ class Bench:
 
     def _step(self, backend: str, plan: Plan | None = None) -> Any:
         layer = trial.layer_on(backend, self.activation, plan)
-        return trial.with_gradients(layer) if self.job.is_training else layer
+        is_frozen = is_quantized(self.experts.w_up)
+        return trial.with_gradients(layer, is_frozen) if self.job.is_training else layer
 
     def _start_compiling(self, plan: Plan, arguments: Any, pool: ThreadPoolExecutor) -> Future[Any]:
         """Tracing stays on this thread: it holds the GIL, and JAX's settings are per thread."""

@@ -1,5 +1,6 @@
 """Which table is in use, and the plan that a call gets. Nothing here times anything."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,6 +14,7 @@ from jax.experimental import multihost_utils
 from moe_jax._backends.plans import Job, Plan
 from moe_jax._base.context import warn_once
 from moe_jax._tuning.table import Table, TableError
+from pallas_kernels.contract import Choices, Tactic
 
 VARIABLE = "MOE_JAX_TUNING"
 SHIPPED = Path(__file__).with_name("h100.json")
@@ -25,16 +27,47 @@ _chosen: Tables | None = None  # By `use_table`.
 
 def plan_for(job: Job, rows: int) -> Plan:
     """For `rows` (token, choice) pairs."""
-    tables, tokens = _automatic() if _chosen is None else _chosen, math.ceil(rows / job.top_k)
+    if job.batch_invariant:  # The tables know no such job.
+        usual = plan_for(dataclasses.replace(job, batch_invariant=False), rows)
+        return usual if job.allows(usual) else job.heuristic(rows)
+    return _stored(job, rows) or job.heuristic(rows)
+
+
+def tactic_for(like: Job, choices: Choices, rows: int) -> Tactic | None:
+    """For a matmul on its own: the tactic of one of the same shape, in a layer that was tuned.
+
+    That layer has the back end, device, weights and pass of `like`.
+    """
+    _, inputs, outputs = choices.shape
+    role = dataclasses.replace(choices, is_training=like.is_training)
+    for _, table in _tables():
+        for sizes in table.layers_with(inputs, outputs):
+            job = dataclasses.replace(like, **sizes)
+            for name, own in job.matmuls.items():
+                if dataclasses.replace(own, matrices=1) == role and (plan := _stored(job, rows)):
+                    tactic = plan.tactics[name]
+                    if own.matrices > 1:  # Their tiles lie side by side.
+                        return choices.tactic(tactic.form, tactic.tile_columns * own.matrices)
+                    return tactic
+    return None
+
+
+def _stored(job: Job, rows: int) -> Plan | None:
+    """None if there is no entry, or if the heuristic won."""
+    tokens = math.ceil(rows / job.top_k)
     counts = tokens, next((bucket for bucket in BUCKETS if bucket >= tokens), BUCKETS[-1])
-    for (path, table), count in itertools.product(tables, counts):
+    for (path, table), count in itertools.product(_tables(), counts):
         try:
-            return table.find(job, count) or job.heuristic(rows)
+            return table.find(job, count)
         except KeyError:
             continue
         except TableError as error:
             warn_once(f"moe_jax is ignoring part of {path}: {error}. Tune again to replace it.")
-    return job.heuristic(rows)
+    return None
+
+
+def _tables() -> Tables:
+    return _automatic() if _chosen is None else _chosen
 
 
 def default_path() -> Path:

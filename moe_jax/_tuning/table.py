@@ -16,10 +16,8 @@ from moe_jax._base.context import warn_once
 
 VERSION = 1
 MAX_BYTES = 2**26
-_JOB_FIELDS = (
-    *("backend", "device", "weights", "experts", "top_k"),
-    *("hidden", "intermediate", "up_matrices", "is_training"),
-)
+_SIZES = "top_k", "hidden", "intermediate", "up_matrices"
+_JOB_FIELDS = "backend", "device", "weights", "experts", *_SIZES, "is_training"
 
 type Entry = dict[str, Any]
 
@@ -88,6 +86,17 @@ class Table:
         if not (all(isinstance(value, int) for value in values) and job.allows(plan)):
             raise TableError("an entry has a tactic that these kernels do not list")
         return plan
+
+    def layers_with(self, *widths: int) -> list[dict[str, Any]]:
+        """The sizes, as `Job` names them, of each layer whose H and I are these two."""
+        found = []
+        for key in map(json.loads, self.entries):
+            sizes: Any = {name: key.get(name) for name in _SIZES} if isinstance(key, dict) else {}
+            is_sound = sizes and all(type(size) is int and size > 0 for size in sizes.values())
+            fits = is_sound and sorted([sizes["hidden"], sizes["intermediate"]]) == sorted(widths)
+            if fits and sizes not in found:
+                found.append(sizes)
+        return found
 
     def has(self, job: Job, tokens: int) -> bool:
         try:

@@ -83,10 +83,6 @@ def tune(
     chosen = choose_tunable_backend(backend, experts_problem(dtype, experts))
     if jax.process_count() > 1 or any(len(a.devices()) > 1 for a in jax.tree.leaves(experts)):
         raise ValueError("Tune in one process, with one device's share of the experts.")
-    if train and is_quantized:
-        raise ValueError(
-            "The backward pass expands quantised weights to 16 bits: with train=True, tune those."
-        )
 
     job = chosen.job(experts, int(top_k), dtype, bool(train))
     bench = Bench(job, experts, resolve_activation(activation), jnp.dtype(dtype), deadline)

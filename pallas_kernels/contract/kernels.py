@@ -6,7 +6,14 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.contract.operands import ActivationGradient, Rounding, Rows
+from pallas_kernels.contract.operands import (
+    ActivationGradient,
+    Columns,
+    Fp8Gradient,
+    Quantized,
+    Rounding,
+    Rows,
+)
 from pallas_kernels.contract.tactics import Choices, Gpu
 from pallas_kernels.contract.tiles import Sorted
 
@@ -24,6 +31,7 @@ class Kernels:
     gpu: Gpu
     choices: type[Choices[Any]]
     decoders: Collection[str]  # The kinds of packed `Coding` that `tiled_matmul` takes.
+    decodes_to_fp8: bool  # Whether it also takes them with `Coding.to_fp8`.
     fused_roundings: tuple[Rounding, ...]  # Those that it can apply to its result.
     takes_one_token: bool  # Whether it and `combine` take a `OneToken`, in place of a sort.
     training_step: int  # The kernels for gradients need I to be a multiple of this.
@@ -31,6 +39,11 @@ class Kernels:
     quantize_rows: Callable[..., Rows]
     tiled_matmul: Callable[..., Rows]
     combine: Callable[..., jax.Array]
-    matmul_and_save: Callable[..., tuple[jax.Array, tuple[jax.Array, ...]]]
+    matmul_and_save: Callable[..., tuple[Rows, tuple[jax.Array, ...]]]
     activation_gradient: Callable[..., ActivationGradient]
     weight_gradient: Callable[..., jax.Array]
+    # For training in fp8.
+    round_weights: Callable[..., tuple[Quantized, Quantized | None]]
+    round_columns: Callable[..., Columns]
+    fp8_activation_gradient: Callable[..., Fp8Gradient]
+    fp8_weight_gradient: Callable[..., jax.Array]

@@ -74,6 +74,12 @@ class Choices[T: Tactic](abc.ABC):
     is_training: bool = False
     item_bytes: int = 2  # Of the tokens' dtype.
     saved: int = 0  # The arrays in `Operands.saved`.
+    # Whether it multiplies by a `Transposed` matrix, or makes a matrix's gradient.
+    # The latter has `Columns` for operands if the coding is fp8.
+    is_transposed: bool = False
+    is_weight_gradient: bool = False
+    # Whether all its tactics must give a row the same bits, and the same as in training.
+    batch_invariant: bool = False
 
     @property
     @abc.abstractmethod
@@ -103,11 +109,21 @@ class Choices[T: Tactic](abc.ABC):
 
     def choose(self, rows: int, form: Form | None = None) -> T:
         """For `rows` rows in all. The form does not depend on K or N, so a layer has just one."""
+        if self.is_weight_gradient:  # Its tiles cut up the matrices, rather than the rows.
+            rows = self.shape[0] * self.shape[1]
         # While one tile can hold a busy expert's rows, its weights are read once, and reading them
         # takes most of the time.
         busy_rows = busy_expert_rows(rows, self.shape[0])
         roomy = (each for each in self.forms if busy_rows <= each.tile_rows)
         return self.likely_best(rows, form or next(roomy, self.forms[-1]))
+
+    def form_beside(self, form: Form) -> Form:
+        """Its own form in a layer whose up projection has `form`.
+
+        In training they need only be equally tall, and a weight gradient's not even that.
+        """
+        alike = (each for each in self.forms if each.tile_rows == form.tile_rows)
+        return next(alike, self.forms[-1]) if self.is_training else form
 
     def likely_tiles(self, rows: int, form: Form, width: int) -> float:
         experts, _, columns = self.shape

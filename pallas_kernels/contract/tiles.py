@@ -91,9 +91,19 @@ def table_from_sizes(sizes: jax.Array, rows: int, tile_rows: int) -> TileTable:
 
 def members_of_tiles(table: TileTable, starts: jax.Array, tile_rows: int) -> jax.Array:
     """Each tile's rows in an unpadded buffer where expert e starts at `starts[e]`, or -1."""
-    tile_in_expert = jnp.arange(len(table.expert), dtype=jnp.int32) - table.first_tile
-    offsets = tile_in_expert[:, None] * tile_rows + jnp.arange(tile_rows, dtype=jnp.int32)
+    offsets = _offsets(table, tile_rows)
     return jnp.where(offsets < table.expert_rows[:, None], starts[table.expert, None] + offsets, -1)
+
+
+def live_rows(table: TileTable, tile_rows: int) -> jax.Array:
+    """For each row of a live tile, whether it is no padding."""
+    return (_offsets(table, tile_rows) < table.expert_rows[:, None]).ravel()
+
+
+def _offsets(table: TileTable, tile_rows: int) -> jax.Array:
+    """Each tile's rows, counted from its expert's first."""
+    tile_in_expert = jnp.arange(len(table.expert), dtype=jnp.int32) - table.first_tile
+    return tile_in_expert[:, None] * tile_rows + jnp.arange(tile_rows, dtype=jnp.int32)
 
 
 def expert_spans(table: TileTable, experts: int, tile_rows: int) -> tuple[jax.Array, jax.Array]:

@@ -57,6 +57,12 @@ def along(
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
+def load_turned(smem: Any) -> jax.Array:
+    """The transpose of a matrix with 64 columns, laid out as an accumulator is."""
+    values = plgpu.load(smem.transpose((1, 0)), layout=plgpu.Layout.WGMMA_TRANSPOSED)
+    return plgpu.layout_cast(values, plgpu.Layout.WGMMA)
+
+
 def iota(size: int, vector: int = 1) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=strided(size, vector))
 

@@ -33,6 +33,7 @@ _LEAST = -(2**31)  # Below every rank, since -0.0 ranks as 0.0.
 def top_k_gating(
     logits: jax.Array,
     bias: jax.Array | None,
+    given: jax.Array | None = None,
     *,
     top_k: int,
     log: Elementwise,
@@ -48,16 +49,17 @@ def top_k_gating(
 
     `log` gives the logarithms of the scores, which with `is_shared` are then made to add up to one.
     Experts rank by score, or `by_logit`, plus the bias. Ids come best first, and ties go to the
-    lowest id.
+    lowest id. `given` ids [T, k] are weighed in place of a choice, and -1 weighs nothing.
     """
     tokens, experts = logits.shape
     width, slots = round_up(experts, _LANES), round_up(top_k, _LANES)
     is_grouped = top_groups < num_groups
 
-    def body(inputs: tuple[Ref, Ref], outputs: tuple[Ref, Ref]) -> None:
-        (logits_gmem, bias_gmem), (ids_gmem, weights_gmem) = inputs, outputs
+    def body(inputs: tuple[Ref, Ref, Ref], outputs: tuple[Ref, Ref]) -> None:
+        (logits_gmem, bias_gmem, given_gmem), (ids_gmem, weights_gmem) = inputs, outputs
         first_token, expert = lax.axis_index("block") * _WARPS, _iota(width, axis=1)
         token = first_token + _iota(width, axis=0)
+        where = first_token + _iota(slots, axis=0), _iota(slots, axis=1)
         logit = ptx.take(logits_gmem, token, expert, layout=_ROW_PER_WARP)
         log_score = jnp.where(expert < experts, log(logit), _RULED_OUT)
         log_score = _log_softmax(log_score) if is_shared else log_score
@@ -70,15 +72,19 @@ def top_k_gating(
             size = experts // num_groups
             merit = _keep_best_groups(merit, size, num_groups, top_groups, scores_per_group)
 
-        ids, log_weights = _pick(merit, log_score, top_k, slots)
+        ids = None if given_gmem is None else ptx.take(given_gmem, *where, layout=_ROW_PER_WARP)
+        ids, log_weights = _pick(merit, log_score, top_k, slots, ids)
+        if given_gmem is not None:
+            log_weights = jnp.where(ids >= 0, log_weights, _RULED_OUT)
         weights = jnp.exp(_log_softmax(log_weights) if normalize else log_weights) * scale
-        where = first_token + _iota(slots, axis=0), _iota(slots, axis=1)
+        if given_gmem is not None:
+            weights = jnp.where(ids >= 0, weights, 0)
         ptx.put(ids_gmem, *where, values=ids, layout=_ROW_PER_WARP)
         ptx.put(weights_gmem, *where, values=weights, layout=_ROW_PER_WARP)
 
     outputs = tuple(jax.ShapeDtypeStruct((tokens, top_k), t) for t in (jnp.int32, jnp.float32))
     blocks = pl.cdiv(tokens, _WARPS)
-    return launch(body, (logits, bias), name="moe_gating", outputs=outputs, blocks=blocks)
+    return launch(body, (logits, bias, given), name="moe_gating", outputs=outputs, blocks=blocks)
 
 
 def _iota(width: int, axis: int) -> jax.Array:
@@ -148,15 +154,15 @@ def _keep_best_groups(merit: jax.Array, size: int, groups: int, keep: int, best:
 
 
 def _pick(
-    merit: jax.Array, log_score: jax.Array, top_k: int, slots: int
+    merit: jax.Array, log_score: jax.Array, top_k: int, slots: int, given: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The ids and log scores of the `top_k` best, in the first of `slots` columns."""
+    """The ids and log scores of the `top_k` best or given, in the first of `slots` columns."""
     width = merit.shape[1]
     expert, slot = _iota(width, axis=1), _iota(slots, axis=1)
 
     def pick_next(j: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         rank, ids, log_weights = state
-        winner = _argmax(rank)
+        winner = _argmax(rank) if given is None else jnp.where(slot == j, given, 0).sum(1)
         wins = expert == _spread(winner, width)
         # The only term of this sum is the winner's.
         log_weight = from_bits(jnp.where(wins, bits_of(log_score), 0).sum(1))

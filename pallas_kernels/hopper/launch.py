@@ -12,6 +12,7 @@ from pallas_kernels.contract import vary_like
 
 MEMBER = "member"  # The axis over the blocks of a cluster.
 _MAX_ELEMENTS = 2**16 - 1
+_REDUCTION_BYTES = 1024
 
 _interpreter = jax.make_user_context(None)
 
@@ -43,6 +44,10 @@ def _check_elements(size: int, is_mapped: Any, arrays: list[jax.Array]) -> Any:
     return _within_grid(arrays), is_mapped[0]
 
 
+def _checked(inputs: list[Any]) -> list[Any]:
+    return inputs if any(isinstance(each, jax.Ref) for each in inputs) else _within_grid(inputs)
+
+
 def launch(
     body: Callable[..., None],
     inputs: Any,
@@ -56,6 +61,7 @@ def launch(
     approx_math: bool = False,
     auto_barriers: bool = True,
     dependent: bool = True,
+    reduces_across_warps: bool = False,
 ) -> Any:
     """Runs `body(inputs, outputs, **scratch)` over the axes "block" and "warpgroup".
 
@@ -63,7 +69,7 @@ def launch(
     same trees, holding references. With a `cluster`, each "block" is that many, along `MEMBER`.
     With `auto_barriers`, Pallas syncs a warpgroup around each of its writes to shared memory; a
     kernel without them orders its own. A `dependent` kernel is set up while the one before it
-    still runs.
+    still runs. An input that is a `jax.Ref` may be written to.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_leaves, output_tree = jax.tree.flatten(outputs)
@@ -95,8 +101,8 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             approx_math=approx_math,
             unsafe_no_auto_barriers=not auto_barriers,
-            reduction_scratch_bytes=0,  # No kernel reduces across warps.
+            reduction_scratch_bytes=_REDUCTION_BYTES * reduces_across_warps,
         ),
-    )(*_within_grid(input_leaves))
+    )(*_checked(input_leaves))
     # Pallas types every output as the same on all devices, which `shard_map` would believe.
     return jax.tree.unflatten(output_tree, vary_like(results, input_leaves))

@@ -28,11 +28,13 @@ def fp8_scales(largest: jax.Array, rule: Rounding | None) -> jax.Array:
     return jnp.maximum(scales, float(jnp.finfo(jnp.float32).tiny))
 
 
-def fp8_codes(values: jax.Array, scales: jax.Array, layout: Layout) -> jax.Array:
-    quotients = bits_of(values * along(1 / scales, values.shape, 0, layout))
+def fp8_codes(
+    values: jax.Array, scales: jax.Array, layout: Layout, keeps_ties: bool = True
+) -> jax.Array:
+    quotients = values * along(1 / scales, values.shape, 0, layout)
     # 16-bit values often fall exactly between two codes. Dropping the quotient's last five bits
     # keeps its rounding errors from breaking those ties.
-    return from_bits((quotients + 16) & -32).astype(E4M3)
+    return (from_bits((bits_of(quotients) + 16) & -32) if keeps_ties else quotients).astype(E4M3)
 
 
 def round_mx(values: jax.Array, layout: Layout) -> jax.Array:

@@ -46,14 +46,17 @@ def test_auto_warns_once_when_it_leaves_them(caplog, options, reason, instead):
 
 
 @needs_triton
-@pytest.mark.parametrize(("dtype", "instead"), [(jnp.bfloat16, "triton"), (jnp.float16, "xla")])
-def test_a_grouped_matmul_with_a_float32_result_says_where_it_went(caplog, dtype, instead):
-    operands = normal(0, (3, 64), dtype), normal(1, (2, 64, 64), dtype), [1, 2]
+@pytest.mark.parametrize(
+    ("dtype", "instead", "reason"),
+    [(jnp.int8, "triton", "do not widen int8"), (jnp.int16, "xla", "bfloat16 by int16")],
+)
+def test_a_grouped_matmul_says_where_it_went(caplog, dtype, instead, reason):
+    operands = normal(0, (3, 64)), jnp.ones((2, 64, 64), dtype), [1, 2]
     with assume_h100():
-        trace = jax.make_jaxpr(lambda: moe_jax.grouped_matmul(*operands, None, jnp.float32))()
-    assert ("triton_kernel_call" in str(trace)) == (instead == "triton")
+        jax.make_jaxpr(lambda: moe_jax.grouped_matmul(*operands))()
     (message,) = caplog.messages
     assert f"slower {instead!r}" in message
+    assert reason in message
 
 
 @pytest.mark.parametrize(("options", "reason"), [case[:2] for case in OFF_THE_TUNED_PATH])

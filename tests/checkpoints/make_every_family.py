@@ -103,19 +103,29 @@ def output_of(parts: dict[str, torch.nn.Module], inputs: dict[str, torch.Tensor]
     return sum(map(call, parts.values()))
 
 
-def write(folder: Path, model_type: str, own: dict) -> None:
+def fill(model_type: str, own: dict) -> tuple[transformers.PreTrainedModel, dict, dict]:
+    """The model with weights in its MoE blocks, their inputs, and each layer's path and parts."""
     torch.manual_seed(0)
     model = build(model_type, own)
     inputs = {name: torch.randn(2, 16, HIDDEN) for name in ("x", "router_input")}
     inputs["token_ids"] = torch.randint(VOCABULARY, (2, 16))
-    tensors, outputs = {}, {}
+    layers = {}
     for path, layer in model.named_modules():
         number = re.search(r"\b(?:layers|blocks)\.(\d+)$", path)
         if number and not re.search("visi|visu|encoder", path) and (parts := parts_of(layer)):
-            for name, module in parts.items():
+            for module in parts.values():
                 randomize(module)
-                tensors |= module.state_dict(prefix=f"{path}.{name}.")
-            outputs[int(number[1])] = output_of(parts, inputs)
+            layers[int(number[1])] = path, parts
+    return model, inputs, layers
+
+
+def write(folder: Path, model_type: str, own: dict) -> None:
+    model, inputs, layers = fill(model_type, own)
+    tensors, outputs = {}, {}
+    for number, (path, parts) in layers.items():
+        for name, module in parts.items():
+            tensors |= module.state_dict(prefix=f"{path}.{name}.")
+        outputs[number] = output_of(parts, inputs)
     for layout in "original", "fused":
         narrow = {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
         model.save_pretrained(

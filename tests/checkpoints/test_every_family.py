@@ -11,12 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
-from moe_jax import list_moe_layers, load_layer, load_layers, load_settings, save_layers
+from moe_jax import (
+    add_lora,
+    list_moe_layers,
+    load_adapters,
+    load_layer,
+    load_layers,
+    load_settings,
+    merge_lora,
+    save_adapters,
+    save_layers,
+)
 from moe_jax._checkpoints.families.table import FAMILIES, REFUSED
 from moe_jax._checkpoints.files import Folder
 from moe_jax._checkpoints.model import Model
 from tests.support.processes import torch_python
+from tests.support.trained import as_if_trained
 
 from .every_family import HIDDEN, MODELS
 from .tiny import (
@@ -137,3 +149,37 @@ def test_kimi_k3_follows_its_formulas(made, copy, tmp_path):
     layer.latent_norm_scale[...] *= 2
     save_layers(tmp_path / "saved", {2: layer}, like=folder)
     assert differing_tensors(tmp_path / "saved", folder) == [f"{block}routed_expert_norm.weight"]
+
+
+def test_peft_loads_our_adapters_and_we_load_its_own(made, tmp_path):
+    """By default for each way to hold experts. MOE_JAX_EVERY_FAMILY=1 takes every model."""
+    kinds = {}
+    for name in NAMES:
+        model = Model(Folder(made / name / "fused"), ())
+        kind = model.family.held, model.family.held_layouts[:2]
+        kinds[name if os.environ.get("MOE_JAX_EVERY_FAMILY") else kind] = name, model
+    bases = {}
+    for name, model in kinds.values():
+        like, number = made / name / "fused", model.moe_layers[-1]
+        base = load_layer(like, number, dtype=jnp.float32)
+        layers = {number: as_if_trained(add_lora(base, 2, 3, targets="all", rngs=nnx.Rngs(0)))}
+        if model.family.held.obstacle:
+            with pytest.raises(ValueError, match="PEFT cannot adapt each expert"):
+                save_adapters(tmp_path / name / "ours", layers, like=like)
+            continue
+        save_adapters(tmp_path / name / "ours", layers, like=like)
+        bases[name] = number, base, layers[number]
+    script = Path(__file__).with_name("record_peft.py")
+    subprocess.run([torch_python(), script, tmp_path], check=True)
+    for name, (number, base, tuned) in bases.items():
+        inputs, like = dict(np.load(made / name / "expected.npz")), made / name / "fused"
+        _, untuned = inputs.pop("layers"), inputs.pop("y")[-1]
+        ours, theirs = (
+            load_adapters(tmp_path / name / whose, {number: base}, like=like)[number]
+            for whose in ("ours", "theirs")
+        )
+        assert_same_layers(ours, tuned)
+        outputs = np.load(tmp_path / name / "outputs.npz")
+        for layer, y in (ours, outputs["ours"]), (theirs, outputs["theirs"]):
+            assert relative_error(run(merge_lora(layer), **inputs), y) < 1e-5, name
+            assert relative_error(untuned, y) > 0.02, name

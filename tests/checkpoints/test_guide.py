@@ -18,13 +18,23 @@ def test_the_tables_are_current():
     assert [name for name in (*FAMILIES, *REFUSED, *METHODS) if f"`{name}`" not in text] == []
 
 
-@pytest.mark.slow
-def test_the_examples_run(tmp_path, monkeypatch):
-    """On a tiny model, in a folder that has the name of the real one."""
-    source = shutil.copytree(
-        TINY / "sharded", tmp_path / "ibm-granite/granite-3.1-1b-a400m-instruct"
-    )
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """A tiny model, in a folder that has the name of the real one."""
     monkeypatch.chdir(tmp_path)
+    return shutil.copytree(TINY / "sharded", tmp_path / "ibm-granite/granite-3.1-1b-a400m-instruct")
+
+
+@pytest.mark.slow
+def test_fine_tuning_changes_only_the_experts_of_its_layer(source, tmp_path):
+    run_examples("docs/finetuning.md")
+    assert differing_tensors(tmp_path / "granite-merged", source) == [
+        f"model.layers.1.block_sparse_moe.{side}_linear.weight" for side in ("input", "output")
+    ]
+
+
+@pytest.mark.slow
+def test_the_examples_run(source, tmp_path):
     names = run_examples("docs/checkpoints.md")
     assert names["y"].shape == names["x"].shape
     assert differing_tensors(tmp_path / "granite-tuned", source) == [

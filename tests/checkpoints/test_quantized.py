@@ -13,7 +13,15 @@ import moe_jax
 from moe_jax import WeightFormat, dequantize, load_layer
 from tests.support.marks import slow_except
 
-from .tiny import FAMILIES, QUANTIZED, edit_json, edit_settings, edit_tensors, relative_error
+from .tiny import (
+    FAMILIES,
+    QUANTIZED,
+    differing_tensors,
+    edit_json,
+    edit_settings,
+    edit_tensors,
+    relative_error,
+)
 
 EXPERTS = "model.layers.0.mlp.experts."
 WITH_ZERO_POINTS = WeightFormat("int4", 32, zero_point=True)
@@ -46,6 +54,12 @@ FORMATS = {
     "modelopt_nvfp4": WeightFormat("nvfp4"),
     "modelopt_nvfp4_fused": WeightFormat("nvfp4"),
     "mxfp4": WeightFormat("mxfp4"),
+}
+SHARED_FORMATS = {
+    "awq": WITH_ZERO_POINTS,
+    "fp8_block": WeightFormat("fp8_block"),
+    "fp8_with_fp4_experts": WeightFormat("fp8_block", power_of_two=True),
+    "modelopt_nvfp4_fused": WeightFormat("nvfp4"),
 }
 # These differ from another only in what the test of `dequantize=True` covers too.
 ALIKE = {"compressed_int8", "compressed_mxfp4", "fp8_with_fp4_experts", "gptq_dynamic"}
@@ -113,13 +127,18 @@ def test_has_the_values_that_the_library_reads(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FORMATS)
-def test_runs_quantised(name):
-    layer, expected = load_layer(QUANTIZED / name, 0), expected_of(name)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, {}) for name in FORMATS), ("fp8_with_fp4_experts", {"shared_weight_format": None})],
+    ids=str,
+)
+def test_runs_quantised(name, settings):
+    layer, expected = load_layer(QUANTIZED / name, 0, **settings), expected_of(name)
+    has_fp8 = any("fp8" in f.name for f in (FORMATS[name], layer.shared_weight_format) if f)
     y = nnx.jit(moe_jax.MoE.__call__)(layer, expected["x"])
     # The fp8 formats also round activations, which the library's own result leaves out.
-    assert relative_error(y, expected["y"]) < (0.1 if "fp8" in FORMATS[name].name else 1e-5)
-    if "fp8" in FORMATS[name].name:
+    assert relative_error(y, expected["y"]) < (0.1 if has_fp8 else 1e-5)
+    if has_fp8:
         reference = load_layer(QUANTIZED / name, 0, backend="reference")
         assert relative_error(y, np.asarray(reference(expected["x"]))) < 1e-5
 
@@ -257,9 +276,52 @@ def test_a_layer_that_the_quantiser_left_out(copy):
 
 @pytest.mark.parametrize(("dtype", "shared"), [(None, jnp.float32), (jnp.bfloat16, jnp.bfloat16)])
 def test_dtype_leaves_the_routed_experts_alone(dtype, shared):
-    layer = load_layer(QUANTIZED / "awq", 0, dtype=dtype)
+    layer = load_layer(QUANTIZED / "awq", 0, dtype=dtype, shared_weight_format=None)
     assert_has_values_of(layer, "awq")
     assert (layer.shared_w_up.dtype, layer.w_router.dtype) == (shared, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("name", slow_except(SHARED_FORMATS, "awq", "fp8_with_fp4_experts"))
+def test_a_quantised_shared_expert_stays_so(name):
+    layer, floats = (load_layer(QUANTIZED / name, 0, dequantize=each) for each in (False, True))
+    assert (layer.shared_weight_format, floats.shared_weight_format) == (SHARED_FORMATS[name], None)
+    # nvfp4 has three factors, which the two readings combine in another order.
+    compare = functools.partial(np.testing.assert_array_max_ulp, maxulp=2 * ("nvfp4" in name))
+    jax.tree.map(compare, dequantize(layer.shared_experts), floats.shared_experts)
+
+
+def test_a_shared_expert_has_the_files_bits_and_its_own_static_scales(copy, tmp_path):
+    folder, shared = copy(QUANTIZED / "fp8_block"), "model.layers.0.mlp.shared_experts."
+    settings = {"quant_method": "fp8", "activation_scheme": "static"}
+    edit_settings(folder, {"quantization_config": settings})
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.endswith("weight_scale_inv")]:
+            tensors[name] = tensors[name][:1, 0]
+            tensors[name.replace("weight_scale_inv", "input_scale")] = np.float32([8])
+        for matrix, scale in {"gate": 2, "up": 1, "down": 4}.items():
+            tensors[f"{shared}{matrix}_proj.input_scale"][...] = scale
+    layer = load_layer(folder, 0)
+    for matrix, scale in {"gate": 2, "up": 2, "down": 4}.items():
+        own, stored = getattr(layer, f"shared_w_{matrix}")[...].to_codes(), f"{shared}{matrix}_proj"
+        assert np.asarray(own["codes"]).T.tobytes() == tensors[f"{stored}.weight"].tobytes()
+        assert (own["scales"], own["input_scale"]) == (tensors[f"{stored}.weight_scale_inv"], scale)
+    moe_jax.save_layers(tmp_path / "saved", {0: layer}, like=folder)
+    assert differing_tensors(tmp_path / "saved", folder) == []
+
+
+def test_a_shared_expert_that_no_one_format_holds_becomes_floats(copy):
+    folder, down = copy(QUANTIZED / "fp8_block"), "model.layers.0.mlp.shared_experts.down_proj"
+    with edit_tensors(folder) as tensors:
+        tensors[f"{down}.weight"] = tensors[f"{down}.weight"].astype(jnp.bfloat16)
+        del tensors[f"{down}.weight_scale_inv"]
+    layer, whole = load_layer(folder, 0), load_layer(QUANTIZED / "fp8_block", 0)
+    assert (layer.weight_format, layer.shared_weight_format) == (whole.weight_format, None)
+    np.testing.assert_array_equal(layer.shared_w_up[...], dequantize(whole.shared_w_up[...]))
+
+
+def test_only_the_checkpoint_chooses_the_shared_experts_format():
+    with pytest.raises(TypeError, match="takes only None"):
+        load_layer(QUANTIZED / "awq", 0, shared_weight_format="int8")
 
 
 def test_gives_the_same_state_as_the_constructor():

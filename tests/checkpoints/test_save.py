@@ -29,7 +29,7 @@ from .tiny import (
     tensors_of,
 )
 
-# What says nothing about the routed experts' values.
+# What says nothing about the experts' values.
 _KEPT = re.compile("input_|weight_shape|g_idx")
 
 
@@ -84,11 +84,11 @@ def test_values_that_were_only_narrowed_on_loading_keep_their_bits(single, tmp_p
 
 @pytest.mark.parametrize("name", slow_except(FORMATS, "gptq_gpt_oss", "modelopt_nvfp4_fused"))
 def test_each_encoding_is_written_bit_for_bit(copy, tmp_path, name):
-    """Into a source whose routed experts have other codes and scales."""
+    """Into a source whose quantised experts have other codes and scales."""
     source, spoiled = QUANTIZED / name, copy(QUANTIZED / name)
     with edit_tensors(spoiled) as tensors:
         for key, tensor in tensors.items():
-            if ".experts." in key and not _KEPT.search(key):
+            if re.search(r"[._]experts?\.", key) and not _KEPT.search(key):
                 tensors[key] = np.roll(tensor, 1) if tensor.size > 1 else np.array(tensor + tensor)
     assert differing_tensors(spoiled, source)
     save_layers(tmp_path / "saved", {0: load_layer(source, 0)}, like=spoiled)
@@ -170,6 +170,10 @@ MISFITS = {
     "is not quantised. Save moe_jax.dequantize": (
         lambda: quantize(load_layer(TINY / "original", 0), WeightFormat("int8")),
         TINY / "original",
+    ),
+    "shared_w_gate is in .* is not quantised": (
+        lambda: quantize(load_layer(QUANTIZED / "gptq_symmetric", 0), "int4", shared=True),
+        QUANTIZED / "gptq_symmetric",
     ),
     "reordered groups.*cannot write": (
         lambda: as_floats("gptq_reordered"),

@@ -10,6 +10,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import ClampedSwiGLU, Experts, MoE, RoutingRule, grouped_matmul, route
+from tests.support.grouped import OUTER, Numbers
 
 ones = jnp.ones
 
@@ -27,6 +28,10 @@ def call(x=(3, 8), changes=(), **options):
     for name, value in dict(changes).items():
         setattr(layer, name, value)
     return layer(ones(x), **options)
+
+
+def general(numbers, rhs=(2, 8, 6), **options):
+    return moe_jax.grouped_matmul_general(ones((3, 8)), ones(rhs), [1, 2], numbers, **options)
 
 
 def ragged(lhs=(3, 8), rhs=(2, 8, 6), sizes=(2,), size_dtype=int, **options):
@@ -70,7 +75,15 @@ CASES = {
     "= (2, 8, 6), but got (2, 7, 6)": lambda: ragged(rhs=(2, 7, 6)),
     "group_sizes must have shape [G] = (2,)": lambda: ragged(sizes=(3,)),
     "group_sizes must hold integers": lambda: ragged(size_dtype=float),
-    "preferred_element_type must be float32": lambda: ragged(preferred_element_type=jnp.int32),
+    "no product with preferred_element_type=half!": lambda: ragged(preferred_element_type="half!"),
+    "group_offset must be between 0 and 1": lambda: ragged(sizes=(3,), group_offset=2),
+    "group_offset must be one integer": lambda: ragged(group_offset=[0, 1]),
+    "groups in rhs, must be between 1 and 1": lambda: ragged(sizes=(1,), group_offset=0),
+    "needs a mesh": lambda: ragged(out_sharding=jax.P("x")),
+    "needs jax_enable_x64": lambda: ragged(precision="F64_F64_F64"),
+    "must be a jax.lax.RaggedDotDimensionNumbers": lambda: general(((1,), (1,))),
+    "no batch axis": lambda: general(Numbers((([1], [1]), ([0], [0])), [0], [2])),
+    "it holds none": lambda: general(OUTER, rhs=(3, 6), group_offset=0),
     "precision must be None": lambda: ragged(precision="best"),
     "the number of rows, is 1,073,741,825": lambda: ragged(lhs=(2**30 + 1, 8)),
     "hidden_size must be at least 1": lambda: MoE(0, 6, 4, 2, rngs=nnx.Rngs(0)),

@@ -139,11 +139,10 @@ def test_empty_experts_and_dropped_pairs_get_exactly_zero_even_if_nan(backend):
 @on_kernels
 @pytest.mark.parametrize("name", ["mxfp4", "fp8_block"])
 @pytest.mark.slow
-def test_quantised_experts_have_the_gradients_of_their_values(backend, name):
+def test_quantised_experts_have_the_references_gradients(backend, name):
     experts, routes = moe_jax.quantize(random_experts(2, bias=True), name), random_routes(9, 2, 2)
     _, *actual, d_experts = gradients(normal(0, (9, 64)), *routes, experts, backend)
-    x, values = widened(normal(0, (9, 64))), widened(moe_jax.dequantize(experts))
-    _, *expected, d_values = gradients(x, *routes, values, "reference")
+    _, *expected, d_values = gradients(widened(normal(0, (9, 64))), *routes, experts, "reference")
     assert_all_close([*actual, d_experts.b_up], [*expected, d_values.b_up], 1e-2)
     assert name == "mxfp4" or not d_experts.w_up.scales.any()
 

@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 import moe_jax
 from moe_jax._base.context import warn_once
 from tests.support.compiler import compile_for_h100
-from tests.support.data import assert_close, normal
+from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.targets import assume_h100, on
 
 SETTINGS = {"shared_intermediate_size": 8, "use_shared_gate": True, "use_selection_bias": True}
@@ -84,3 +84,17 @@ def test_the_kernels_compile_under_a_mesh(axis_type):
     )
     report = compile_for_h100(lambda layer, x: layer(x), layer, x, axis_type=axis_type)
     assert len(report.kernels) == 5
+
+
+@pytest.mark.slow
+def test_the_reference_under_a_tensor_axis_of_one_device():
+    mesh = jax.make_mesh((2, 1), ("data", "tensor"), (jax.sharding.AxisType.Auto,) * 2)
+    parallel = moe_jax.Parallel(mesh, data_axis="data", tensor_axis="tensor")
+    x, routes = normal(0, (4, 8), jnp.float32), random_routes(4, 2, 2)
+    experts = random_experts(2, 8, 8, dtype=jnp.float32)
+
+    def gradient(parallel):
+        options = {"backend": "reference", "parallel": parallel}
+        return jax.grad(lambda x: moe_jax.apply_experts(x, *routes, experts, **options).sum())(x)
+
+    assert_close(gradient(parallel), gradient(None))

@@ -84,7 +84,7 @@ def written_out_layer(name, ids, experts, x, weights):
     rounded = jax.custom_jvp(lambda rows: jnp.asarray(rounded_rows(name, np.asarray(rows))))
     rounded.defjvps(lambda tangent, *_: tangent)
 
-    def linear(rows, w, b):
+    def linear(rows, w, b, rounded=rounded):
         return jnp.einsum("pi,pio->po", rounded(rows), w[ids.ravel()]) + b[ids.ravel()]
 
     rows = jnp.repeat(x, ids.shape[1], axis=0)
@@ -92,8 +92,12 @@ def written_out_layer(name, ids, experts, x, weights):
         linear(rows, experts.w_gate, experts.b_gate),
         linear(rows, experts.w_up, experts.b_up),
     )
-    outputs = linear(jax.nn.silu(gate) * up, experts.w_down, experts.b_down)
-    return jnp.einsum("tk,tkh->th", weights, outputs.reshape(*ids.shape, -1))
+    hidden = jax.nn.silu(gate) * up
+    exact = linear(hidden, experts.w_down, experts.b_down, rounded=lambda rows: rows)
+    error = linear(hidden, experts.w_down, experts.b_down) - exact
+    # A routing weight's gradient does not see the rounding of the activation.
+    outputs = weights.reshape(-1, 1) * exact + jax.lax.stop_gradient(weights.reshape(-1, 1) * error)
+    return outputs.reshape(*ids.shape, -1).sum(1)
 
 
 @on("reference", "xla", *TRITON)
@@ -106,20 +110,17 @@ def test_x_and_the_routing_weights_get_gradients(backend, name):
         y, pull_back = jax.vjp(layer, x, weights)
         return y, pull_back(dy)
 
-    def written_out(name):
-        return both_passes(functools.partial(written_out_layer, name, ids, dequantize(small)))
-
     y, gradients = both_passes(
         lambda x, w: moe_jax.apply_experts(x, ids, w, small, backend=backend)
     )
-    expected_y, expected = written_out(name)
-    if backend == "triton":  # The kernels' backward pass rounds no activations.
-        _, expected = written_out(None)
+    expected_y, expected = both_passes(
+        functools.partial(written_out_layer, name, ids, dequantize(small))
+    )
     # A card's fp8 tensor cores add with less precision, which can flip an activation's code.
     may_flip = name in ROUNDS_ACTIVATIONS and backend == "triton" and y.device.platform == "gpu"
     assert_close(y, expected_y, 1e-2 if may_flip else 1e-4)
     for pair in zip(gradients, expected, strict=True):
-        assert_close(*pair, 1e-4)
+        assert_close(*pair, 1e-3 if may_flip else 1e-4)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "mxfp4"])

@@ -13,6 +13,7 @@ from pallas_kernels.contract import Operands, TileTable
 from pallas_kernels.hopper.matmul.kernel import tiled_matmul
 from pallas_kernels.hopper.matmul.tactic import HopperTactic
 from tests.support.compiler import assert_clean, compile_for_h100, spec
+from tests.support.grouped import TRANSPOSED
 from tests.support.marks import slow_except
 from tests.support.tactics import FORMS, TACTICS
 from tests.support.targets import H100
@@ -125,6 +126,26 @@ def test_grouped_matmul(rows):
     assert_clean(report, "grouped_matmul")
     assert report.scratch_bytes < 2**16
     assert " while(" not in report.hlo
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "instruction"),
+    [
+        (("int8", "int8", "int32"), "s32.s8.s8"),
+        pytest.param(
+            ("float8_e5m2", "float8_e4m3fn", "bfloat16"), "e5m2.e4m3", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_8_bit_operands_use_the_8_bit_cores_as_they_lie(dtypes, instruction):
+    def multiply(*operands):
+        return moe_jax.grouped_matmul_general(*operands, TRANSPOSED, None, dtypes[2])
+
+    operands = spec(5000, 1024, dtype=dtypes[0]), spec(8, 2880, 1024, dtype=dtypes[1])
+    report = compile_for_h100(multiply, *operands, spec(8, dtype=jnp.int32))
+    assert_clean(report, "grouped_matmul")
+    assert instruction in report.kernels[0].ptx
+    assert report.scratch_bytes < 2**16
 
 
 def test_with_64_bit_types_switched_on():

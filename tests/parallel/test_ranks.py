@@ -72,7 +72,7 @@ IS_NEW = jax.__version_info__ >= (0, 12)
 
 @pytest.mark.parametrize(
     ("placement", "flags", "runs"),
-    [(as_hosts, "", False), (as_hosts, SEND_RECV, not IS_NEW), (as_one_host, "", IS_NEW)],
+    [(as_hosts, "", False), (as_hosts, SEND_RECV, False), (as_one_host, "", IS_NEW)],
     ids=["hosts", "hosts and a flag", "one host"],
 )
 def test_ragged_runs_or_says_what_it_needs(placement, flags, runs):

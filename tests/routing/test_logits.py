@@ -1,5 +1,7 @@
 """The router's matmul, in each of the forms that it takes on a GPU."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +36,16 @@ def test_has_float32s_precision_and_gradients(shape, dtype):
     assert_close(logits, x @ w)
     assert_close(dx, d_logits @ w.T)
     assert_close(dw, x.reshape(-1, shape[-1]).T @ d_logits.reshape(-1, 6))
+
+
+@pytest.mark.parametrize("tokens", [256, 1025])
+def test_a_float32_router_keeps_its_precision_in_bfloat16_matmuls(tokens):
+    x, w = normal(0, (tokens, 128)), normal(1, (128, 6), jnp.float32)
+    with assume_h100():
+        lowered = jax.jit(lambda x, w: logits_of(x, w)).lower(x, w)
+    assert re.search(r"dot_general.*xbf16>, tensor<.*x18xbf16>", lowered.as_text())
+    expected = np.asarray(x, np.float64) @ np.asarray(w, np.float64)
+    assert_close(lowered.compile()(x, w), expected, 5e-7)
 
 
 def test_a_sharded_width_is_not_cut_up():

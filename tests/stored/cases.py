@@ -10,7 +10,8 @@ from tests.support.formats import FORMATS, OPTIONS, name_of
 
 FOLDER = Path(__file__).with_name("layers")
 COLLECTIONS = {
-    "params": nnx.Param,
+    "params": nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam)),
+    "lora": nnx.LoRAParam,
     "router_state": moe_jax.SelectionBias,
     "routing_table": moe_jax.RoutingTable,
     "quantized": moe_jax.Frozen,
@@ -34,6 +35,17 @@ _OPTIONS = {
     "around_the_experts": _AROUND_THE_EXPERTS,
     "routing_table": {"routing_table_size": 5, "num_experts": 3, "intermediate_size": 8},
     "every_parameter": _EVERY_PARAMETER,
+    "adapters": {
+        "shared_intermediate_size": 8,
+        "lora_rank": 2,
+        "lora_alpha": 3,
+        "lora_targets": "all",
+    },
+    "quantized_shared": {
+        "shared_intermediate_size": 8,
+        "weight_format": "nvfp4",
+        "shared_weight_format": "fp8_block",
+    },
     "ungated": {"activation": "relu2", "use_bias": True},
     "int4_per_output": {"weight_format": moe_jax.WeightFormat("int4", group_size=None)},
     "fp8_static": {"weight_format": moe_jax.WeightFormat("fp8", input_scale=True)},

@@ -9,12 +9,14 @@ from flax import nnx, serialization
 
 import moe_jax
 from tests.stored.cases import FOLDER, SETTINGS, inputs_for, variables_of
+from tests.support.trained import as_if_trained
 
 
 def record(settings):
     bias_init = jax.nn.initializers.normal(0.5)
     layer = moe_jax.MoE(**settings, backend="reference", bias_init=bias_init, rngs=nnx.Rngs(0))
     # A new layer's values of these have no effect, and so would not pin their meaning.
+    as_if_trained(layer)
     if layer.use_selection_bias:
         layer.selection_bias[...] = jnp.array([-1.0, 0.0, 1.0])
     for name in "router_norm_scale", "expert_scale", "latent_norm_scale", "output_norm_scale":

@@ -22,12 +22,17 @@ from triton.runtime.interpreter import TensorHandle
 
 _TRITON_TYPES = {
     jnp.dtype(jnp.float8_e4m3fn): tl.float8e4nv,
+    jnp.dtype(jnp.float8_e5m2): tl.float8e5,
     **{
         jnp.dtype(name): getattr(tl, name)
-        for name in ("bfloat16", "float16", "float32", "int32", "uint32", "uint8")
+        for name in ("bfloat16", "float16", "float32", "int32", "uint32", "int8", "uint8")
     },
 }
-_HELD_AS_INTEGERS = {tl.bfloat16: jnp.bfloat16, tl.float8e4nv: jnp.float8_e4m3fn}
+_HELD_AS_INTEGERS = {
+    tl.bfloat16: jnp.bfloat16,
+    tl.float8e4nv: jnp.float8_e4m3fn,
+    tl.float8e5: jnp.float8_e5m2,
+}
 _BUILDER = interpreter.interpreter_builder
 
 # One thread, since the interpreter patches Triton's modules. It starts now, so that it does not
@@ -36,7 +41,7 @@ _worker = ThreadPoolExecutor(1)
 _worker.submit(int).result()
 
 
-def call(*, kernel, out_type, grid, **arguments):
+def call(*, kernel, out_type, grid, input_output_aliases, **arguments):
     """Stands in for `jax_triton.triton_call`."""
     given = [p for p in kernel.params if p.name in arguments]
     inputs = {p.name: arguments[p.name] for p in given if not p.is_constexpr}
@@ -47,16 +52,19 @@ def call(*, kernel, out_type, grid, **arguments):
         outputs = tuple(np.empty(out.shape, out.dtype) for out in out_type)
         for output in outputs:
             output.view(np.uint8).fill(255)
-        _worker.submit(_run, kernel, grid, inputs, outputs, constants).result()
+        updated = [outputs[0]] if input_output_aliases else []
+        for output in updated:  # It is the first parameter.
+            output[...] = inputs.pop(kernel.params[0].name)
+        _worker.submit(_run, kernel, grid, inputs, outputs, updated, constants).result()
         return outputs
 
     return jax.pure_callback(on_host, out_type, inputs)
 
 
-def _run(kernel, blocks, inputs, outputs, constants):
+def _run(kernel, blocks, inputs, outputs, updated, constants):
     left_over = [p.name for p in kernel.params if not p.is_constexpr and p.name not in inputs]
     pointers = jax.tree.map(_pointer_to, inputs | dict(zip(left_over, outputs, strict=True)))
-    with _interpreting(readable=jax.tree.leaves(inputs), writable=outputs):
+    with _interpreting(readable=jax.tree.leaves(inputs) + updated, writable=outputs):
         _BUILDER.set_grid_dim(blocks, 1, 1)
         # Backwards, so that a stray store is not covered up by the next block's right one.
         for block in reversed(range(blocks)):
@@ -129,7 +137,7 @@ def _convert(source, kind):
 
 
 def _dot(left, right, total, precision, _):
-    operands = [_values(handle).astype(np.float32) for handle in (left, right)]
+    operands = [_values(handle).astype(total.data.dtype) for handle in (left, right)]
     if left.dtype.scalar == tl.float32 and precision.name == "TF32":
         operands = [(a.view(np.int32) & -(2**13)).view(np.float32) for a in operands]
-    return TensorHandle(np.matmul(*operands) + total.data, tl.float32)
+    return TensorHandle(np.matmul(*operands) + total.data, total.dtype.scalar)

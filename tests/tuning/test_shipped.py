@@ -1,8 +1,10 @@
 """The table in the wheel must keep up with the kernels' tactics."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from benchmarks.suite import LAYERS
+from benchmarks.suite import STANDARD
 from moe_jax._backends.choice import BACKENDS
 from moe_jax._tuning.lookup import BUCKETS, SHIPPED
 from moe_jax._tuning.table import Table
@@ -10,7 +12,7 @@ from tests.support.targets import assume_h100
 
 
 def job_of(layer):
-    workload = layer.entry(None, seed=0).workload
+    workload = layer.entry("", SimpleNamespace(tokens=None, seed=0)).workload
     with assume_h100():
         return BACKENDS["hopper"].job(
             workload.abstract_experts, workload.top_k, workload.dtype, workload.is_training
@@ -20,13 +22,13 @@ def job_of(layer):
 @pytest.fixture(scope="module")
 def counts():
     """For each standard layer, the buckets that have an entry whose tactics are still listed."""
-    table, jobs = Table.read(SHIPPED), {name: job_of(layer) for name, layer in LAYERS.items()}
+    table, jobs = Table.read(SHIPPED), {name: job_of(layer) for name, layer in STANDARD.items()}
     return {name: {n for n in BUCKETS if table.has(job, n)} for name, job in jobs.items()}
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", STANDARD)
 def test_covers_each_standard_layer(counts, name):
-    assert counts[name] >= ({2048, 4096, 8192} if LAYERS[name].is_training else set(BUCKETS))
+    assert counts[name] >= ({2048, 4096, 8192} if name.endswith("-train") else set(BUCKETS))
 
 
 def test_has_no_entry_that_cannot_be_used(counts):

@@ -5,6 +5,7 @@ import os
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,15 @@ import pytest
 
 import moe_jax
 from moe_jax import tuning
-from moe_jax._backends.tiled import forward
+from moe_jax._backends.hopper import Hopper
+from moe_jax._backends.tiled import grouped
 from moe_jax._tuning import lookup
 from moe_jax._tuning.lookup import plan_for
 from moe_jax._tuning.table import Table, TableError, entry_for, merge
+from pallas_kernels.hopper import kernels_for
 from tests.support.compiler import spec
 from tests.support.processes import free_address, launch, outputs_of
-from tests.support.targets import assume_h100
+from tests.support.targets import H100, assume_h100
 from tests.tuning.jobs import JOB, entry, plan_with
 
 PREAMBLE = """
@@ -57,6 +60,24 @@ def write(path, text, encoding="utf-8"):
 def test_a_stored_table_opens(path, encoding):
     write(path, STORED.replace("\n", "\r\n"), encoding)
     assert str(at(32)) == "up 128x128x64/s4/b8, down 128x256x64/s4/b1"
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "expected"),
+    [
+        ((64, 1024, 2048), 256, "128x256x64/s4/b1"),  # As the down projection.
+        ((64, 2048, 1024), 256, "128x256x64/s4/b50"),  # As wide as both up projections.
+        ((64, 1024, 2048), 257, None),
+        ((32, 1024, 2048), 256, None),
+    ],
+)
+def test_a_grouped_matmul_takes_the_tactic_of_a_layers_matmul(path, shape, rows, expected):
+    write(path, STORED.replace("]}", ', 3, {"key": {"hidden": "x"}}]}'))
+    operands = spec(rows, shape[1]), spec(*shape), spec(shape[0], dtype=jnp.int32)
+    with assume_h100(), mock.patch.object(grouped, "multiply", wraps=grouped.multiply) as multiply:
+        jax.eval_shape(moe_jax.grouped_matmul, *operands)
+    tactic = multiply.call_args.args[-1]
+    assert (tactic and tactic.label) == expected
 
 
 def test_the_exact_count_then_the_next_bucket_then_the_heuristic(path, caplog):
@@ -100,8 +121,14 @@ def test_an_entry_serves_only_its_own_job(path, change):
 
 
 def test_the_layer_runs_the_tables_tactics_once_it_is_told_to(path, monkeypatch):
-    seen, matmul = [], forward.matmul
-    monkeypatch.setattr(forward, "matmul", lambda *a, **k: seen.append(a[2]) or matmul(*a, **k))
+    seen, kernels = [], kernels_for(H100)
+
+    def watched(operands, **options):
+        seen.append(options["tactic"])
+        return kernels.tiled_matmul(operands, **options)
+
+    watching = dataclasses.replace(kernels, tiled_matmul=watched)
+    monkeypatch.setattr(Hopper, "kernels", lambda *_: watching)
     experts = moe_jax.Experts(*[spec(64, 2048, 1024)] * 2, spec(64, 1024, 2048))
     arguments = spec(29, 2048), spec(29, 8, dtype=jnp.int32), None, experts
     monkeypatch.setattr(jax, "clear_caches", lambda: seen.append("cleared"))

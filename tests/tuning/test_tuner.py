@@ -157,10 +157,18 @@ def test_the_command(pretend, tmp_path, capsys):
     assert "already in" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("flags", [["--budget=nan"], ["--train", "--dtype=int8"]])
-def test_the_command_refuses_bad_flags_before_it_starts(flags):
-    with assume_h100(), pytest.raises(ValueError, match=r"--budget|--dtype=bf16"):
-        tune_command.main(["--experts=8", "--hidden=64", "--intermediate=64", *flags])
+def test_the_command_refuses_a_bad_flag_before_it_starts():
+    with assume_h100(), pytest.raises(ValueError, match="--budget"):
+        tune_command.main(["--experts=8", "--hidden=64", "--intermediate=64", "--budget=nan"])
+
+
+def test_training_over_frozen_experts_is_tuned_on_the_gradients_that_they_have(pretend):
+    pretend(lambda plan: 1 + (plan.input_gradient.band_tiles != 1))
+    experts = moe_jax.quantize(random_experts(2), "int8")
+    (outcome,) = tuning.tune(experts, 1, tokens=[40], train=True)
+    assert (outcome.rejected, outcome.microseconds) == (0, 1)
+    job = BACKENDS["hopper"].job(experts, 1, jnp.bfloat16, True)
+    assert plan_for(job, 40).input_gradient.band_tiles == 1
 
 
 @pytest.mark.slow

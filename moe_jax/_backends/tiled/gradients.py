@@ -1,4 +1,4 @@
-"""Joins the passes: `forward` runs unless JAX is differentiating, and then `training` does."""
+"""Joins the passes. The forward one keeps nothing unless JAX is differentiating."""
 
 import dataclasses
 import functools
@@ -6,66 +6,87 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from moe_jax._backends.base import Recipe, Routed
-from moe_jax._backends.tiled import forward, grouped, training
+from moe_jax._backends.tiled import forward
+from moe_jax._backends.tiled.backward import backward
+from moe_jax._backends.tiled.matmul import fp8_rule
 from moe_jax._base.context import with_standard_promotion
-from moe_jax._experts.weights import AXES, Experts
-from moe_jax._quant.array import Matrix, expand, is_quantized
-from pallas_kernels.contract import Kernels, vary_like
+from moe_jax._experts.weights import ADAPTER_AXES, EVERY_AXES, MATRICES, Experts, matrices_in
+from moe_jax._quant.array import QuantizedArray, is_quantized
+from pallas_kernels.contract import Kernels, Quantized, shaped, vary_like
+
+type Trained = tuple[tuple[str, jax.ShapeDtypeStruct], ...]  # The arrays that have gradients.
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def apply_experts(kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts) -> jax.Array:
     arrays = routed, experts
-    return _apply_experts(kernels, recipe, *vary_like(arrays, arrays))
+    trained = tuple(
+        (name, shaped(w.shape, w.dtype))
+        for name, w in vars(experts).items()
+        if w is not None and not is_quantized(w)
+    )
+    return _apply_experts(kernels, recipe, (type(experts), trained), *vary_like(arrays, arrays))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
-def grouped_matmul(
-    kernels: Kernels, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike
+def _experts_only(
+    kernels: Kernels, recipe: Recipe, _: Any, routed: Routed, experts: Experts
 ) -> jax.Array:
-    arrays = lhs, rhs, starts
-    return _grouped_matmul(kernels, *vary_like(arrays, arrays), dtype)
+    experts, _ = _prepared(kernels, recipe, routed, experts, is_training=False)
+    return forward.apply_experts(kernels, recipe, routed, experts)[0]
 
 
 @with_standard_promotion
 def _experts_forward(
-    kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts
+    kernels: Kernels, recipe: Recipe, _: Any, routed: Routed, experts: Experts
 ) -> tuple[jax.Array, Any]:
-    arguments = kernels, recipe, routed, experts
-    if is_quantized(experts.w_up):  # The backward pass repeats the up projection, expanded.
-        return forward.apply_experts(*arguments), (routed, experts, None)
-    y, saved = training.forward(kernels, recipe, routed, _widened(kernels, experts))
-    # The kernel that saves has no room for results past float16's range.
-    if recipe.narrowed(routed.x).dtype == jnp.float16:
-        y = forward.apply_experts(*arguments)
-    return y, (routed, experts, saved)
+    experts, for_backward = _prepared(kernels, recipe, routed, experts, is_training=True)
+    y, saved = forward.apply_experts(kernels, recipe, routed, _widened(kernels, experts), True)
+    return y, (routed, for_backward, saved)
 
 
 @with_standard_promotion
-def _experts_backward(kernels: Kernels, recipe: Recipe, kept: Any, dy: jax.Array) -> Any:
-    (routed, experts, saved), dy = kept, recipe.narrowed(dy)
-    arguments = kernels, recipe, routed, _widened(kernels, _expanded(experts, dy))
-    saved = training.forward(*arguments)[1] if saved is None else saved
-    dx, d_weights, d_experts = training.backward(*arguments, saved, dy)
-    return routed._replace(x=dx, ids=None, weights=d_weights), _like(experts, d_experts)
+def _experts_backward(
+    kernels: Kernels, recipe: Recipe, given: tuple[type, Trained], kept: Any, dy: jax.Array
+) -> Any:
+    (routed, experts, saved), (kind, trained) = kept, given
+    dtypes = {name: like.dtype for name, like in trained}
+    arguments = kernels, recipe, routed, _widened(kernels, experts), saved
+    dx, d_weights, gradients = backward(*arguments, recipe.narrowed(dy), dtypes)
+    gradients = {name: gradients[name][*map(slice, like.shape)] for name, like in trained}
+    return routed._replace(x=dx, ids=None, weights=d_weights), kind(
+        **dict.fromkeys(MATRICES) | gradients
+    )
 
 
-@with_standard_promotion
-def _matmul_forward(
-    kernels: Kernels, lhs: jax.Array, rhs: Matrix, starts: jax.Array, dtype: DTypeLike
-) -> tuple[jax.Array, Any]:
-    return grouped.forward(kernels, lhs, rhs, starts, dtype), (lhs, rhs, starts)
+def _prepared(
+    kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts, is_training: bool
+) -> tuple[Experts, Experts]:
+    """As the forward and the backward pass take them.
 
+    Casting in here, out of autodiff's sight, lets the gradients go out with no cast of their own.
+    """
+    dtype = recipe.narrowed(routed.x).dtype
+    adapters: Any = {
+        n: w.astype(dtype) for n in ADAPTER_AXES if (w := getattr(experts, n)) is not None
+    }
+    prepared = dataclasses.replace(recipe.prepared(experts), **adapters)
+    if not (rule := fp8_rule(recipe.compute_format)):
+        return prepared, prepared
+    both_ways = {
+        name: kernels.round_weights(w, rule, is_training)
+        for name, w in matrices_in(experts).items()
+    }
 
-@with_standard_promotion
-def _matmul_backward(kernels: Kernels, _: DTypeLike, kept: Any, d_out: jax.Array) -> Any:
-    lhs, rhs, starts = kept
-    d_out = d_out.astype(lhs.dtype)
-    d_lhs, d_rhs = grouped.backward(kernels, lhs, _expanded(rhs, d_out), starts, d_out)
-    return d_lhs, _like(rhs, d_rhs), None
+    def stored(name: str, w: Quantized | None) -> Any:
+        return w and QuantizedArray(w.codes, w.scales, format=getattr(prepared, name).format)
+
+    def one_way(i: int) -> Experts:
+        matrices = {name: stored(name, pair[i]) for name, pair in both_ways.items()}
+        return dataclasses.replace(prepared, **matrices)
+
+    return one_way(0), one_way(1)
 
 
 def _widened(kernels: Kernels, experts: Experts) -> Experts:
@@ -74,35 +95,11 @@ def _widened(kernels: Kernels, experts: Experts) -> Experts:
         return experts
     padded: Any = {
         name: jnp.pad(array, [(0, spare * (axis == "I")) for axis in axes])
-        for name, axes in AXES.items()
+        for name, axes in EVERY_AXES.items()
         if (array := getattr(experts, name)) is not None
     }
     return dataclasses.replace(experts, **padded)
 
 
-def _expanded(tree: Any, gradient: jax.Array) -> Any:
-    """Expands quantised matrices to `gradient`'s dtype, but not before that exists."""
-
-    def convert(w: Matrix) -> Any:
-        if not is_quantized(w):
-            return w
-        # Otherwise XLA could expand them early, and keep every layer's at once.
-        return expand(jax.lax.optimization_barrier((w, gradient))[0], gradient.dtype)
-
-    return jax.tree.map(convert, tree, is_leaf=is_quantized)
-
-
-def _like(tree: Any, gradients: Any) -> Any:
-    """Drops the gradients of what is frozen, and of what `_widened` added."""
-    return jax.tree.map(
-        lambda w, gradient: None if is_quantized(w) else gradient[*map(slice, w.shape)],
-        tree,
-        gradients,
-        is_leaf=is_quantized,
-    )
-
-
-_apply_experts = jax.custom_vjp(forward.apply_experts, nondiff_argnums=(0, 1))
+_apply_experts = jax.custom_vjp(_experts_only, nondiff_argnums=(0, 1, 2))
 _apply_experts.defvjp(_experts_forward, _experts_backward)
-_grouped_matmul = jax.custom_vjp(lambda *a: grouped.forward(*a), nondiff_argnums=(0, 4))
-_grouped_matmul.defvjp(_matmul_forward, _matmul_backward)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from moe_jax._base.indexing import place, take
 from moe_jax._quant.array import Matrix, QuantizedArray
-from moe_jax._quant.format import scheme_of
+from moe_jax._quant.format import WeightFormat, scheme_of
 from moe_jax._quant.rounding import activation_codes
+from moe_jax._quant.training import gradient_rounding
 from pallas_kernels.contract import (
     DENSE,
     FP8_BLOCK,
-    Choices,
     Coding,
     Kernels,
     Operands,
@@ -21,7 +21,6 @@ from pallas_kernels.contract import (
     Rounding,
     Rows,
     Sorted,
-    Tactic,
     TileTable,
 )
 
@@ -42,6 +41,12 @@ def rounding_of(w: Matrix) -> Rounding | None:
     return rounding.rule if rounding else None
 
 
+def fp8_rule(compute_format: WeightFormat | None) -> Rounding | None:
+    """How the backward pass rounds, if it runs on the fp8 tensor cores."""
+    rounding = compute_format and gradient_rounding(compute_format)
+    return rounding.rule if rounding else None
+
+
 def has_static_scale(w: Matrix) -> bool:
     return isinstance(w, QuantizedArray) and w.input_scale is not None
 
@@ -49,7 +54,7 @@ def has_static_scale(w: Matrix) -> bool:
 def as_operand(w: Matrix) -> Any:
     if not isinstance(w, QuantizedArray):
         return w
-    return Quantized(w.codes, w.scales, w.zero_points, w.global_scale, coding_of(w))
+    return Quantized(w.codes, w.scales, w.zero_points, w.global_scale, coding_of(w), w.shape[1])
 
 
 def rows_for(
@@ -70,26 +75,12 @@ def rows_for(
     return Rows(x) if rule is None else kernels.quantize_rows(x, rule, only)
 
 
-def matmul(
-    kernels: Kernels,
+def operands_of(
     table: TileTable,
-    tactic: Tactic,
     rows: Rows,
     projections: Sequence[tuple[Matrix, jax.Array | None]],
-    row_scales: jax.Array | None = None,
-    gather: jax.Array | None = None,
-    group_starts: jax.Array | None = None,
-    **options: Any,
-) -> Rows:
-    """The arrays are as in `Operands`, and `options` as in `kernels.tiled_matmul`."""
+    **fields: Any,
+) -> Operands:
     matrices, biases = zip(*projections, strict=True)
     weights = tuple(map(as_operand, matrices))
-    operands = Operands(
-        rows.values, weights, table, biases, row_scales, gather, group_starts, rows.scales
-    )
-    return kernels.tiled_matmul(operands, tactic=tactic, **options)
-
-
-def choices_for(kernels: Kernels, x: jax.Array, w: Matrix, is_training: bool = False) -> Choices:
-    """For `x @ w`. Only their shapes and types matter."""
-    return kernels.choices(w.shape, 1, kernels.gpu, coding_of(w), is_training, x.dtype.itemsize)
+    return Operands(rows.values, weights, table, biases, x_scales=rows.scales, **fields)

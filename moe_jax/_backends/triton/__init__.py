@@ -3,7 +3,6 @@
 import functools
 import importlib
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -11,11 +10,10 @@ from moe_jax._backends import xla
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.tiled.backend import TiledBackend
 from moe_jax._base.device import current_device
+from moe_jax._base.precision import allows_tf32
 from pallas_kernels.contract import Kernels
 
 _MIN_CAPABILITY = 80  # Older cards have no bfloat16 and no asynchronous copies.
-# The settings of `jax.default_matmul_precision` that let XLA round float32 operands to TF32.
-_ALLOW_TF32 = None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"
 
 
 class Triton(TiledBackend):
@@ -34,7 +32,7 @@ class Triton(TiledBackend):
         """The precision is read here, so that a backward pass has that of its forward pass."""
         from moe_jax._backends.triton.kernels import kernels_for
 
-        is_exact = dtype == jnp.float32 and jax.default_matmul_precision.value not in _ALLOW_TF32
+        is_exact = dtype == jnp.float32 and not allows_tf32()
         return kernels_for(current_device().gpu, "tf32x3" if is_exact else "tf32")
 
 

@@ -50,13 +50,19 @@ class Encoding:
 
     def format_for(self, matrix: Stored, advice: str = USE_FLOATS) -> WeightFormat:
         """Raises unless the matrix can stay quantised."""
+        if isinstance(found := self.format_or_obstacle(matrix), str):
+            raise ValueError(f"{found} {advice}")
+        return found
+
+    def format_or_obstacle(self, matrix: Stored) -> WeightFormat | str:
+        """The format that holds the matrix, or a message that says why none does."""
         if isinstance(self.format, str):
-            raise ValueError(f"{self.format} {advice}")
+            return self.format
         if (self._groups_of(matrix) != self._in_order(matrix, 0)).any():
             assert self.group_index is not None
-            raise ValueError(
+            return (
                 f"{matrix.tensor(*self.group_index.names)} describes reordered groups (desc_act or "
-                f"actorder), which no weight format holds. {advice}"
+                "actorder), which no weight format holds."
             )
         return self.format
 

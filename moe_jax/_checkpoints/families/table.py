@@ -3,7 +3,7 @@
 import functools
 
 from moe_jax._checkpoints.families import traits as t
-from moe_jax._checkpoints.families.family import Family
+from moe_jax._checkpoints.families.family import Family, Held
 from moe_jax._checkpoints.families.layers import (
     layers_by_pattern,
     layers_unless_dense,
@@ -24,6 +24,8 @@ _SPARSE_OR_MLP = "block_sparse_moe", "mlp"
 _NO_GROUPS = {"n_group": 1, "topk_group": 1}
 _EACH_EXPERT = mlp("experts.{expert}", names=NUMBERED)
 _NUMBERED_SHARED = mlp("shared_experts", "shared_", NUMBERED)
+_OCR = Held(respelled=((".model.language_model.layers.", ".model.layers."),))
+_SINGULAR = Held(shared=mlp("shared_expert", "shared_"))
 
 
 def _dense(count: int, **others: object) -> dict[str, object]:
@@ -33,7 +35,7 @@ def _dense(count: int, **others: object) -> dict[str, object]:
 _MIXTRAL = Family((t.SOFTMAX,), width=_WIDE, blocks=_SPARSE_OR_MLP, tensors=_EACH_EXPERT)
 _OLMOE = Family((t.SOFTMAX, t.MAY_NORMALIZE), width=_WIDE)
 _QWEN3 = Family((t.SOFTMAX, t.MAY_NORMALIZE))
-_QWEN2 = _QWEN3.but(t.SHARED_BY_SIZE, t.SHARED_GATE)
+_QWEN2 = _QWEN3.but(t.SHARED_BY_SIZE, t.SHARED_GATE, held=_SINGULAR)
 _QWEN4 = _QWEN2.but(defaults={"norm_topk_prob": True})
 
 _UNSHARED = Family((t.SIGMOID, t.BIASED, t.GROUPED, t.MAY_NORMALIZE, t.SCALED))
@@ -50,6 +52,9 @@ _HY_V4 = _GLM.but(
     tensors=named("shared_w_gate", "shared_experts.linear_gate.weight"),
 )
 
+_SHARED_MLP = fused(
+    "/shared_mlp.input_linear.weight", "/shared_mlp.output_linear.weight", "shared_"
+)
 _GRANITE = Family(
     (t.SOFTMAX,),
     width=_WIDE,
@@ -57,8 +62,9 @@ _GRANITE = Family(
     tensors=(
         *named("w_router", "router.layer.weight"),
         *fused("input_linear.weight", "output_linear.weight"),
-        *fused("/shared_mlp.input_linear.weight", "/shared_mlp.output_linear.weight", "shared_"),
+        *_SHARED_MLP,
     ),
+    held=Held(shared=_SHARED_MLP),
 )
 _GRANITE_SHARED = _GRANITE.but(t.SHARED_BY_SIZE)
 
@@ -109,14 +115,16 @@ _KOLIBRI = Family(
     ),
     tensors=named("selection_bias", "/moe.router.expert_bias"),
 )
+_FUSED_SHARED = fused(
+    "shared_experts.gate_up_proj.weight", "shared_experts.down_proj.weight", "shared_"
+)
 _MINIMAX_M3 = _BIASED_SIGMOID.but(
     t.SHARED_BY_SIZE,
     activation=t.SHIFTED_SWIGLU,
     width=_WIDE,
     blocks=_SPARSE_OR_MLP,
-    tensors=fused(
-        "shared_experts.gate_up_proj.weight", "shared_experts.down_proj.weight", "shared_"
-    ),
+    tensors=_FUSED_SHARED,
+    held=Held(shared=_FUSED_SHARED),
 )
 _STEP = _BIASED_SIGMOID.but(
     t.SHARED_BY_SIZE,
@@ -164,8 +172,9 @@ FAMILIES = {
             Layout("experts.mlp.v1", ("w_up",), is_flat=True),
             Layout("experts.mlp.w2", ("w_down",), is_input_major=True, is_flat=True),
         ),
+        held=Held(obstacle="transformers holds them all as the rows of one matrix."),
     ),
-    "deepseek_ocr2_text": _DEEPSEEK_V2,
+    "deepseek_ocr2_text": _DEEPSEEK_V2.but(held=_OCR),
     "deepseek_v2": _DEEPSEEK_V2,
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
@@ -181,7 +190,9 @@ FAMILIES = {
             Layout("gate.tid2eid", ("routing_table",), is_input_major=True),
         ),
     ),
-    "diffusion_gemma_text": _GEMMA,
+    "diffusion_gemma_text": _GEMMA.but(
+        held=Held(obstacle="Its encoder and decoder share them, but would not share an adapter.")
+    ),
     "dots1": _GLM.but(defaults=_dense(0, norm_topk_prob=False)),
     "dots3_note_text": _UNSHARED.but(
         t.shared(
@@ -204,7 +215,9 @@ FAMILIES = {
     "exaone_moe": _GLM,
     "flex_olmo": _OLMOE,
     "flint": Family(
-        (t.SIGMOID, t.MAY_NORMALIZE, t.SHARED_BY_SIZE), defaults={"mlp_only_layers": [0, 1]}
+        (t.SIGMOID, t.MAY_NORMALIZE, t.SHARED_BY_SIZE),
+        defaults={"mlp_only_layers": [0, 1]},
+        held=_SINGULAR,
     ),
     "gemma4_text": _GEMMA.but(defaults={"enable_moe_block": False}),
     "glm4_moe": _GLM,
@@ -218,7 +231,10 @@ FAMILIES = {
     "granitemoehybrid": _GRANITE_SHARED.but(layers=layers_unless_dense),
     "granitemoeshared": _GRANITE_SHARED,
     "hunyuan_v1_moe": Family(
-        (t.SOFTMAX, t.ONE_SHARED), width=_WIDE, tensors=named("w_router", "gate.wg.weight")
+        (t.SOFTMAX, t.ONE_SHARED),
+        width=_WIDE,
+        tensors=named("w_router", "gate.wg.weight"),
+        held=Held(shared=mlp("shared_mlp", "shared_")),
     ),
     "hy_v3": _BIASED_SIGMOID.but(
         t.SHARED_BY_COUNT, defaults=_dense(1), tensors=named("w_router", "router.gate.weight")
@@ -239,6 +255,7 @@ FAMILIES = {
         activation=t.gated("activation_function"),
         blocks=("mlp",),
         tensors=(*_GRANITE.tensors, *named("b_output", "bias")),
+        held=Held(routed=("input_linear.weight", "output_linear.weight")),
     ),
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_linear": _GLM.but(
@@ -258,8 +275,9 @@ FAMILIES = {
         t.SHARED_BY_SIZE,
         defaults=_dense(1, routed_scaling_factor=1.0, moe_router_logit_softcapping=0.0),
         tensors=named("selection_bias", "experts.e_score_correction_bias"),
+        held=Held(respelled=((".shared_experts.", ".shared_expert."),)),
     ),
-    "lara_mini": _QWEN3.but(t.SHARED_BY_SIZE),
+    "lara_mini": _QWEN3.but(t.SHARED_BY_SIZE, held=_SINGULAR),
     "lfm2_moe": Family(
         (t.SIGMOID, t.MAY_BE_BIASED, t.MAY_NORMALIZE, t.SCALED),
         activation=t.ONLY_SWIGLU,
@@ -271,6 +289,7 @@ FAMILIES = {
         width=_WIDE,
         blocks=("feed_forward",),
         tensors=fused(is_input_major=True),
+        held=Held(shared=_SINGULAR.shared, nest="language_model.model", hides_order=True),
     ),
     "longcat_flash": Family(
         (t.SOFTMAX, t.BIASED, t.UNNORMALIZED, t.SCALED, t.IDENTITY_EXPERTS),
@@ -296,6 +315,7 @@ FAMILIES = {
         tensors=beside_the_block(
             *named("w_router", "gate.weight"), *_EACH_EXPERT, *_NUMBERED_SHARED
         ),
+        held=Held(respelled=((".mlp.experts.", ".experts."), (".mlp.shared_", ".shared_"))),
     ),
     "mixtral": _MIXTRAL,
     "nemotron_h": _UNSHARED.but(
@@ -310,6 +330,7 @@ FAMILIES = {
             *named("w_latent_in", "fc1_latent_proj.weight"),
             *named("w_latent_out", "fc2_latent_proj.weight"),
         ),
+        held=Held(routed=("experts.up_proj", "experts.down_proj")),
     ),
     "olmoe": _OLMOE,
     "openai_privacy_filter": _GPT_OSS.but(
@@ -318,10 +339,10 @@ FAMILIES = {
     "param2moe": _GLM,
     "phimoe": _MIXTRAL.but(t.SPARSE_MIXER),
     "qwen2_moe": _QWEN2,
-    "qwen3_5_moe_text": Family((t.SOFTMAX, t.SHARED_BY_SIZE, t.SHARED_GATE)),
+    "qwen3_5_moe_text": Family((t.SOFTMAX, t.SHARED_BY_SIZE, t.SHARED_GATE), held=_SINGULAR),
     "qwen3_moe": _QWEN3,
     "qwen3_next": _QWEN2,
-    "qwen3_omni_moe_text": _QWEN3,
+    "qwen3_omni_moe_text": _QWEN3.but(held=Held(nest="thinker.model.language_model")),
     # Its publisher and transformers 5 give the fused tensors the same names, in either order.
     "qwen3_vl_moe_text": Family((t.SOFTMAX,), tensors=fused(is_input_major=None)),
     "qwen4_exp_text": _QWEN4,
@@ -331,7 +352,7 @@ FAMILIES = {
     "solar_open": _GLM.but(defaults=_dense(0)),
     "step3p5": _STEP,
     "step3p7": _STEP,
-    "unlimited_ocr_text": _DEEPSEEK_V2.but(defaults=_dense(1)),
+    "unlimited_ocr_text": _DEEPSEEK_V2.but(defaults=_dense(1), held=_OCR),
 }
 
 _NORMS_EACH_EXPERT = "Each expert's output is normed before the outputs are added up."

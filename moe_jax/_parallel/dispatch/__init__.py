@@ -32,12 +32,15 @@ class Strategy(NamedTuple):
         it takes by [sender, receiver].
       returns_sums: Whether results come back in float32.
       check: Raises if it cannot run among these devices, which it takes by [exchange, rank].
+      can_be_invariant: Whether it adds a token's results in the order of its choices, wherever the
+        token lies.
     """
 
     run: Callable[[Exchange, Routed, Any], jax.Array]
     rows_sent: Callable[[Traffic, np.ndarray], float] = fitted.rows_sent
     returns_sums: bool = False
     check: Callable[[np.ndarray], None] = lambda devices: None
+    can_be_invariant: bool = False
 
 
 def _live_rows_sent(traffic: Traffic, live_rows: np.ndarray) -> float:
@@ -45,11 +48,13 @@ def _live_rows_sent(traffic: Traffic, live_rows: np.ndarray) -> float:
 
 
 STRATEGIES = {
-    "all_to_all": Strategy(all_to_all.run),
-    "ragged": Strategy(ragged.run, _live_rows_sent, check=ragged_collective.check_devices),
-    "ring": Strategy(ring.run),
+    "all_to_all": Strategy(all_to_all.run, can_be_invariant=True),
+    "ragged": Strategy(
+        ragged.run, _live_rows_sent, check=ragged_collective.check_devices, can_be_invariant=True
+    ),
+    "ring": Strategy(ring.run, can_be_invariant=True),
     "all_gather": Strategy(all_gather.run, all_gather.rows_sent, returns_sums=True),
-    "direct": Strategy(direct.at_once, _live_rows_sent, check=check_mesh),
+    "direct": Strategy(direct.at_once, _live_rows_sent, check=check_mesh, can_be_invariant=True),
     "direct_ring": Strategy(direct.peer_by_peer, _live_rows_sent, check=check_mesh),
 }
 
@@ -58,6 +63,8 @@ def choose_strategy(name: str, traffic: Traffic) -> tuple[str, str]:
     """Resolves "auto", and gives the reason."""
     if name != "auto":
         return name, "it was asked for by name"
+    if traffic.batch_invariant:
+        return "all_to_all", "batch invariance needs one order of summation at every size"
     if (tokens := traffic.ranks * traffic.tokens) <= _DECODE_TOKENS:
         return "all_gather", f"with only {tokens} tokens on all ranks, few steps matter most"
     (rows, _), later = fitted.rooms(traffic)

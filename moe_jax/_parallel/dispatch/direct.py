@@ -89,7 +89,12 @@ def _out(
 def _add_up(link: Link, seats: _Seats, received: jax.Array, rows: Any) -> Any:
     """Returns rows to their owners, which add them in float32, in the order of their choices."""
     returned, _ = link.reversed.push(rows, None, received)
-    return jax.tree.map(lambda a: take(a, seats.place_of_pair).sum(1, jnp.float32), returned)
+
+    def add(array: jax.Array) -> jax.Array:
+        parts = (take(array, places).astype(jnp.float32) for places in seats.place_of_pair.T)
+        return functools.reduce(jnp.add, parts)
+
+    return jax.tree.map(add, returned)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

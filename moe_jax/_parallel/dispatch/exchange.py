@@ -14,6 +14,7 @@ from jax import lax
 from moe_jax._backends.base import Routed
 from moe_jax._base.gradients import with_gradient_of
 from moe_jax._base.indexing import take
+from moe_jax._base.invariance import pinned
 from moe_jax._quant.rounding import RowRounding
 
 _MIN_ROUND_ROWS = 8192
@@ -32,6 +33,7 @@ class Traffic(NamedTuple):
     tokens: int  # On each rank.
     top_k: int
     capacity: int | None = None  # The most pairs that one rank may have for one expert.
+    batch_invariant: bool = False
 
     @property
     def reach(self) -> float:
@@ -55,6 +57,7 @@ class Exchange:
     pipeline: Work
     rounding: RowRounding | None = None  # If set, rows travel to the experts as fp8.
     capacity: int | None = None
+    batch_invariant: bool = False
 
     @property
     def ranks(self) -> int:
@@ -62,7 +65,9 @@ class Exchange:
 
     def traffic(self, routed: Routed) -> Traffic:
         tokens, top_k = routed.ids.shape
-        return Traffic(self.ranks, self.experts_per_rank, tokens, top_k, self.capacity)
+        return Traffic(
+            self.ranks, self.experts_per_rank, tokens, top_k, self.capacity, self.batch_invariant
+        )
 
     def rank_of(self, ids: jax.Array) -> jax.Array:
         """-1 for a pair with no expert."""
@@ -75,7 +80,9 @@ class Exchange:
         """This rank's experts on rows that have arrived. Ids of other ranks' experts add zero."""
         first = lax.axis_index(self.axes) * self.experts_per_rank
         ids = jnp.where(arrived.ids >= 0, arrived.ids - first, -1)
-        return self.pipeline(arrived._replace(ids=ids), experts, min(1.0, live_share), most_pairs)
+        y = self.pipeline(arrived._replace(ids=ids), experts, min(1.0, live_share), most_pairs)
+        # Or results that need not travel might skip their rounding.
+        return pinned(y) if self.batch_invariant else y
 
     def send(self, move: Move, routed: Routed) -> Routed:
         """Moves rows and their routing. Where `move` leaves zeros, the rows have no experts."""

@@ -85,6 +85,10 @@ def _turns(exchange: Exchange, ids: jax.Array, first: Room, later: Room) -> jax.
     pairs = (rank[..., None] == jnp.arange(exchange.ranks)).sum(1, dtype=jnp.int32)  # [T, ranks]
     rows = jnp.minimum(pairs, 1)
     is_late = (rows.cumsum(0) > first.rows) | (pairs.cumsum(0) > first.pairs)
+    if exchange.batch_invariant:  # A token's sum must not be split between rounds.
+        is_late = (is_late & (rows > 0)).any(1, keepdims=True)
+        turns = -(-is_late.cumsum(0, dtype=jnp.int32) // later.rows)
+        return jnp.where(is_late & (rank >= 0), turns, 0)
     late_so_far = jnp.where(is_late, rows, 0).cumsum(0, dtype=jnp.int32)
     return jnp.where(rank >= 0, from_each_row(-(-late_so_far // later.rows), rank), 0)
 

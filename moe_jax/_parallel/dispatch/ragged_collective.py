@@ -1,7 +1,6 @@
 """`lax.ragged_all_to_all`, with a stand-in for the CPU, where XLA lacks it."""
 
 import math
-import os
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +14,16 @@ from pallas_kernels.contract import vary_like
 # Among up to eight GPUs of a host, XLA copies each slice with one small block, at about 5 GB/s.
 # So a peer's rows go in many slices, for about a block on each SM.
 _HOST_RANKS, _BLOCKS = 8, 128
-_SEND_RECV_FLAG = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
 
 
 def check_devices(groups: np.ndarray) -> None:
-    """Raises where XLA would stop or hang. Each row has the devices of one exchange."""
+    """Raises where XLA would stop, hang or be wrong. Each row has the devices of one exchange."""
     if not spans(groups, "process_index"):
         return
-    if not spans_hosts(groups):
-        needs = None if jax.__version_info__ >= (0, 12) else "between processes needs JAX 0.12"
-    elif jax.__version_info__ < (0, 12):
-        has_flag = _SEND_RECV_FLAG in os.environ.get("XLA_FLAGS", "")
-        needs = None if has_flag else f"between hosts needs {_SEND_RECV_FLAG} in XLA_FLAGS"
+    if spans_hosts(groups):
+        needs: str | None = "needs the expert axis within one host"
     else:
-        needs = "needs the expert axis within one host, on this version of JAX"
+        needs = None if jax.__version_info__ >= (0, 12) else "between processes needs JAX 0.12"
     if needs:
         raise ValueError(f"dispatch='ragged' {needs}. dispatch='auto' works anywhere.")
 

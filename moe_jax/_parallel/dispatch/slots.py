@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from moe_jax._backends.base import Routed
 from moe_jax._base.indexing import from_each_row, place, take
+from moe_jax._base.invariance import sum_in_order
 from moe_jax._parallel.dispatch.exchange import Exchange, take_routed
 
 
@@ -16,6 +17,7 @@ class Slots(NamedTuple):
     rank: jax.Array  # [T, k]: where a first pair goes, and -1 for other pairs.
     place: jax.Array  # [T, k]: how many earlier tokens go there.
     counts: jax.Array  # [ranks]
+    batch_invariant: bool
 
     @classmethod
     def of(cls, exchange: Exchange, ids: jax.Array) -> Self:
@@ -24,7 +26,7 @@ class Slots(NamedTuple):
         rank = jnp.where(is_repeat, -1, rank)
         goes_to = (rank[..., None] == jnp.arange(exchange.ranks)).any(1)
         so_far = goes_to.cumsum(0, dtype=jnp.int32)
-        return cls(rank, from_each_row(so_far, rank) - 1, so_far[-1])
+        return cls(rank, from_each_row(so_far, rank) - 1, so_far[-1], exchange.batch_invariant)
 
     def rows(self, starts: jax.Array) -> jax.Array:
         """Each first pair's row in a buffer that has rank r's from `starts[r]` on, or -1."""
@@ -40,4 +42,5 @@ class Slots(NamedTuple):
 
     def add_up(self, returned: jax.Array, starts: jax.Array) -> jax.Array:
         """Sums each token's rows of a buffer that is laid out as by `pack`."""
-        return take(returned, self.rows(starts)).sum(1, dtype=jnp.float32)
+        parts = take(returned, self.rows(starts)).astype(jnp.float32)
+        return sum_in_order(parts, 1) if self.batch_invariant else parts.sum(1)

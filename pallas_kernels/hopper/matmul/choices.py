@@ -4,8 +4,17 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from pallas_kernels.contract import FP8_BLOCK, Choices, Form, busy_expert_rows
-from pallas_kernels.hopper.matmul.tactic import CHUNK, ITEM_BYTES, LARGE, MIN_STAGES, HopperTactic
+from pallas_kernels.contract import DENSE, FP8_BLOCK, Choices, Form, busy_expert_rows
+from pallas_kernels.hopper.matmul.tactic import (
+    BARRIER_BYTES,
+    CHUNK,
+    DECODED_BUFFERS,
+    ITEM_BYTES,
+    LARGE,
+    MAX_STAGES,
+    MIN_STAGES,
+    HopperTactic,
+)
 
 # The swapped form's tile heights. Taller ones leave too little shared memory for stages.
 _SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160
@@ -25,7 +34,7 @@ class HopperChoices(Choices[HopperTactic]):
     def forms(self) -> list[Form]:
         swapped = [Form(rows, True) for rows in _SWAPPED_ROWS]
         if self.is_training:
-            return [LARGE]
+            return [Form(LARGE.tile_rows, swap=self._decodes_in_registers)]
         if self.coding.kind == "fp8":
             return [Form(CHUNK, False), LARGE]
         # Each decoded weight should serve as many rows as the registers allow.
@@ -33,22 +42,23 @@ class HopperChoices(Choices[HopperTactic]):
 
     @property
     def widths(self) -> list[int]:
-        if self.coding.is_packed:
+        if self.coding.is_packed or self._decodes_to_smem or self._is_fp8_gradient:
             narrowest = 2 * CHUNK  # Decoding takes two consumers to keep up with memory.
         else:  # The fp8 epilogue needs whole blocks to find their scales.
             narrowest = FP8_BLOCK if self.coding.group else CHUNK
         wider = (width for width in (4 * CHUNK, 2 * CHUNK) if narrowest < width < 2 * self.shape[2])
-        return [*(width for width in wider if width * self.matrices <= _WIDEST), narrowest]
+        fitting = (w for w in wider if w * self.matrices <= _WIDEST and self._has_room_for(w))
+        return [*fitting, narrowest]
 
     def tactic(self, form: Form, width: int) -> HopperTactic:
-        consumers = min(2, (width if form.swap else form.tile_rows) // CHUNK)
+        consumers = min(2, width // CHUNK) if form.swap else form.tile_rows // CHUNK
         row_tile_bytes = form.tile_rows * self.shape[1] * self.coding.row_item_bytes
         band_tiles = max(_MIN_BAND_TILES, self.gpu.l2_bytes // 2 // row_tile_bytes)
         depth = self._depth(form.tile_rows)
         tactic = HopperTactic(
             form.tile_rows, width, MIN_STAGES, consumers, form.swap, band_tiles, depth
         )
-        is_streamed = form == self.forms[0] and self.coding.kind != "dense"
+        is_streamed = form == self.forms[0] and self.coding != DENSE and not self.is_training
         return self._with_stages(dataclasses.replace(tactic, stream_weights=is_streamed))
 
     def variants(self, form: Form, width: int) -> Iterator[HopperTactic]:
@@ -58,7 +68,7 @@ class HopperChoices(Choices[HopperTactic]):
             yield dataclasses.replace(usual, stages=most)
         elif most > MIN_STAGES:
             yield dataclasses.replace(usual, stages=max(MIN_STAGES, most // 2))
-        if self.coding.is_packed and usual.depth > CHUNK:
+        if self._decodes_in_registers and usual.depth > CHUNK:
             yield self._with_stages(dataclasses.replace(usual, depth=usual.depth // 2))
         if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
             yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _NARROW_BANDS)
@@ -68,7 +78,10 @@ class HopperChoices(Choices[HopperTactic]):
 
     def splits(self, tactic: HopperTactic) -> list[HopperTactic]:
         """`tactic` with each `split_k` that leaves a block enough to do, the largest last."""
-        if self.is_training or tactic.form != self.forms[0]:  # Taller tiles are seldom few.
+        # Taller tiles are seldom few. A split also changes the order of a row's sums.
+        if self.is_training or self.batch_invariant or tactic.form != self.forms[0]:
+            return []
+        if self.item_bytes == 1:  # Its shares of a sum are float32, which would round integers.
             return []
         steps = math.ceil(self.shape[1] / tactic.depth)
         sizes = (n for n in _SPLITS if steps % n == 0 and self.shape[1] >= n * _MIN_SPLIT_INPUTS)
@@ -99,6 +112,8 @@ class HopperChoices(Choices[HopperTactic]):
 
     def _depth(self, tile_rows: int) -> int:
         """Deep steps wait on barriers less often, but shared memory must still hold a few."""
+        if self._decodes_to_smem:
+            return CHUNK
         if not self.coding.is_packed:
             return FP8_BLOCK if self.coding.kind == "fp8" else CHUNK
         is_lightest = (tile_rows, self.coding.bits) == (16, 4)
@@ -112,10 +127,41 @@ class HopperChoices(Choices[HopperTactic]):
             stages = min(stages, max(MIN_STAGES, _BYTES_IN_FLIGHT // step_bytes))
         return dataclasses.replace(tactic, stages=stages)
 
+    def _has_room_for(self, width: int) -> bool:
+        """Only decoding into shared memory can leave too little of it for the stages."""
+        least = HopperTactic(LARGE.tile_rows, width, MIN_STAGES, consumers=2, swap=False)
+        return not self._decodes_to_smem or self._most_stages(least) >= MIN_STAGES
+
     def _most_stages(self, tactic: HopperTactic) -> int:
-        most = tactic.most_stages(self.matrices, self.gpu.smem_bytes, self.coding)
-        if not self.saved:
-            return most
+        coding, columns = self.coding, self.matrices * tactic.tile_columns
+        row_bytes = ITEM_BYTES if self._decodes_to_smem else coding.row_item_bytes
+        rows = tactic.tile_rows * tactic.depth * row_bytes
+        weights, codes, fixed = columns * coding.column_bytes(tactic.depth), 0, tactic.staging_bytes
+        if self._decodes_to_smem:
+            scales = max(2, coding.groups_in(columns)) * (coding.group_bytes or 4)
+            codes = CHUNK * (columns * coding.bits // 8 + scales + 8 * (coding.kind == "nvfp4"))
+            weights = columns * CHUNK * ITEM_BYTES
+        if self._decodes_to_smem and self.saved:  # It decodes into the stages, and stages nothing.
+            weights, fixed = max(weights, self.saved * rows), 0
+        elif self._decodes_to_smem:
+            weights, fixed = 0, fixed + DECODED_BUFFERS * weights
+        elif self._is_fp8_gradient:  # It has scales too, and wants its whole result staged at once.
+            weights, fixed = weights + 4 * (tactic.tile_rows + columns), fixed // 2
+        elif self.is_training and coding.is_packed:  # What it saves may have a dtype of its own.
+            fixed *= 2
+        spare = self.gpu.smem_bytes - fixed - BARRIER_BYTES
         # Each stage must also hold a chunk of all the results, however narrow the tile is.
-        results_bytes = (self.saved + 1) * tactic.tile_rows * CHUNK * ITEM_BYTES
-        return min(most, self.gpu.smem_bytes // results_bytes)
+        for_results = self.gpu.smem_bytes // ((self.saved + 1) * rows)
+        return min(MAX_STAGES, spare // (rows + weights + codes), for_results)
+
+    @property
+    def _decodes_to_smem(self) -> bool:
+        return self.is_transposed and self.coding != DENSE
+
+    @property
+    def _decodes_in_registers(self) -> bool:
+        return self.coding.is_packed and not self.is_transposed
+
+    @property
+    def _is_fp8_gradient(self) -> bool:
+        return self.is_weight_gradient and self.coding.kind == "fp8"

@@ -57,7 +57,7 @@ def storing_late(results: Callable[..., list[jax.Array]]) -> Consume:
 
         def place(tile: Tile, i: int) -> tuple[Ref, jax.Array, jax.Array]:
             (across, output), share = divmod(i, len(outs_gmem)), epilogue.share_of(tile)
-            return outs_gmem[output], share.row, share.column + across * CHUNK
+            return outs_gmem[output], share.row_in(outs_gmem[output]), share.column + across * CHUNK
 
         count = len(outs_gmem) * loop.tactic.consumer_columns // CHUNK
         Backlog(Tile, loop.staging_smem, consumer, count, place).run(each_tile, loop.ring, multiply)

@@ -37,14 +37,19 @@ def shortfall(coding: Coding, dtype: DTypeLike) -> float:
 
 
 def operands(
-    coding: Coding, dtype: DTypeLike, words: list[jax.Array], groups: list[dict[str, jax.Array]]
-) -> Iterator[list[jax.Array]]:
-    """Decodes a step, and yields 64 at a time as `ptx.wgmma_from_registers` takes them.
+    coding: Coding,
+    dtype: DTypeLike,
+    words: list[jax.Array],
+    groups: list[dict[str, jax.Array]],
+    factors: jax.Array | None = None,
+) -> Iterator[jax.Array]:
+    """Decodes a step, and yields it in squares [64 columns, 64 inputs].
 
-    `words` has each block's codes, and `groups` each group's `scales` and `zero_points`.
+    `words` has each block's codes, and `groups` each group's `scales` and `zero_points`. `factors`
+    are a further scale for each column.
     """
     depth = len(words) * coding.block_depth
-    decoder_of = functools.cache(lambda group: DECODERS[coding.kind](**groups[group]))
+    decoder_of = functools.cache(lambda i: _scaled(DECODERS[coding.kind](**groups[i]), factors))
 
     def pairs_at(first: int) -> jax.Array:
         block, in_block = divmod(first, coding.block_depth)
@@ -55,7 +60,7 @@ def operands(
         return ptx.pairs_to_float16(pairs, shortfall(coding, jnp.bfloat16))
 
     for start in range(0, depth, CHUNK):
-        yield [pairs_at(first) for first in range(start, start + CHUNK, _SLOT_DEPTH)]
+        yield ptx.from_slots([*map(pairs_at, range(start, start + CHUNK, _SLOT_DEPTH))], dtype)
 
 
 def _twice(half: int) -> jax.Array:
@@ -122,7 +127,7 @@ def _int4(scales: jax.Array | None = None, zero_points: jax.Array | None = None)
 
 
 def _scaled(steps: Decoder, scales: jax.Array | None) -> Decoder:
-    """`steps` gives whole numbers, which are exact."""
+    """What `steps` gives must be exact."""
     if scales is None:
         return steps
     # As two bfloat16, a scale keeps enough bits for each weight to be rounded only once.

@@ -1,7 +1,8 @@
 """A persistent, warp-specialised grouped matmul: one warpgroup loads, the others multiply."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from pallas_kernels.contract import (
     Ref,
     Rounding,
     Rows,
+    round_up,
     shaped,
 )
 from pallas_kernels.hopper.launch import launch
@@ -31,8 +33,8 @@ from pallas_kernels.hopper.matmul.loops import loop_for
 from pallas_kernels.hopper.matmul.ring import Ring, specialize
 from pallas_kernels.hopper.matmul.schedule import Tile, schedule_for
 from pallas_kernels.hopper.matmul.split import Split
-from pallas_kernels.hopper.matmul.store import Staging, Store, zero_rows_from
-from pallas_kernels.hopper.matmul.tactic import LARGE, HopperTactic
+from pallas_kernels.hopper.matmul.store import Staging, Store, zero_rows
+from pallas_kernels.hopper.matmul.tactic import HopperTactic
 
 
 @functools.partial(
@@ -52,43 +54,25 @@ def tiled_matmul(
 
     K and N are multiples of 64; but those of dense weights may be multiples of 8, and then act as
     if zeros filled them up to the next. Dense weights have `x`'s dtype, bfloat16 or float16. The
-    table's tiles have `tactic.tile_rows` rows. Padding rows of the result are undefined.
+    table's tiles have `tactic.tile_rows` rows. Padding rows of the result are undefined. With
+    `group_starts`, `x` and dense weights may also both have 8 bits, and K a multiple of 128.
 
     The result has `dtype`, by default that of `x`. Or it is rounded: to "mx" if the tactic swaps,
     and to blocks if it does not and its tiles hold whole blocks.
     """
-    rows, columns = operands.output_shape(tactic.tile_rows)
-    if spare := -columns % WIDTH_STEP:
-        biases = jax.tree.map(lambda bias: jnp.pad(bias, ((0, 0), (0, spare))), operands.biases)
-        operands, columns = operands._replace(biases=biases), columns + spare
-    outputs = Rows(shaped((rows, columns), dtype or operands.x.dtype))
-    if rounding == "mx":
-        outputs = Rows(shaped((rows, columns), jnp.bfloat16))
-    elif rounding in BLOCK_ROUNDINGS:
-        blocks = pl.cdiv(columns, FP8_BLOCK)
-        outputs = Rows(
-            shaped((rows, blocks * FP8_BLOCK), E4M3), shaped((rows, blocks), jnp.float32)
-        )
-
-    def finish(
-        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, out: Rows
-    ) -> None:
-        results = (
-            (chunk, values[0] if activation is None else activation(*values))
-            for chunk, values in epilogue.chunks(tile, products)
-        )
-        Store(epilogue.operands, tactic, rounding, staging, out)(results)
-
+    operands, outputs = _with_outputs(operands, tactic, dtype, rounding)
     # Large dense tiles have registers to spare. With an activation, storing late gains nothing.
-    is_large = operands.coding == DENSE and tactic.form == LARGE and tactic.split_k == 1
-    is_whole = operands.group_starts is None and outputs.values.dtype.itemsize == 2
-    is_late = is_large and is_whole and activation is None and rounding is None
-    consume = storing_late(lambda product: [product]) if is_late else storing_at_once(finish)
-    result: Rows = launch_matmul(operands, tactic, gpu, consume, outputs, name)
-    return result
+    if _can_store_late(operands, tactic, outputs) and activation is None:
+        consume = storing_late(lambda product: [product])
+    else:
+        consume = _storing_all(activation or (lambda product: product), lambda *_: (), rounding)
+    return launch_matmul(operands, tactic, gpu, consume, ((), outputs), name)[1]
 
 
-@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "activation", "to_save"))
+@functools.partial(
+    jax.jit,
+    static_argnames=("tactic", "gpu", "activation", "to_save", "dtype", "saved_dtype", "rounding"),
+)
 def matmul_and_save(
     operands: Operands,
     *,
@@ -96,27 +80,85 @@ def matmul_and_save(
     gpu: Gpu,
     activation: Elementwise,
     to_save: Callable[..., Any] | None = None,
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """What `tiled_matmul` returns, and the activation's arguments. The tactic must not swap.
+    dtype: DTypeLike | None = None,
+    saved_dtype: DTypeLike,
+    rounding: Rounding | None = None,
+) -> tuple[Rows, tuple[jax.Array, ...]]:
+    """What `tiled_matmul` returns, and the activation's arguments in a 16-bit `saved_dtype`.
 
-    `to_save` adjusts the arguments before they are rounded to 16 bits.
+    `to_save` adjusts those before they are rounded. Tiles must have at least 128 rows.
     """
+    operands, outputs = _with_outputs(operands, tactic, dtype, rounding)
+    to_save = to_save or (lambda *arguments: arguments)
+    if _can_store_late(operands, tactic, outputs) and outputs.values.dtype == saved_dtype:
+        consume = storing_late(lambda *arguments: [*to_save(*arguments), activation(*arguments)])
+    else:
+        consume = _storing_all(activation, to_save, rounding)
+    shape = len(outputs.values), round_up(operands.columns, WIDTH_STEP)
+    saved = (shaped(shape, saved_dtype),) * len(operands.weights)
+    saved, result = launch_matmul(operands, tactic, gpu, consume, (saved, outputs), "moe_up")
+    return result, saved
 
-    def results(*arguments: jax.Array) -> list[jax.Array]:
-        return [*(arguments if to_save is None else to_save(*arguments)), activation(*arguments)]
 
-    output = shaped(operands.output_shape(tactic.tile_rows), operands.x.dtype)
-    outputs = [output] * (len(operands.weights) + 1)
-    consume = storing_late(results)
-    *arguments, result = launch_matmul(operands, tactic, gpu, consume, outputs, "moe_up")
-    return result, tuple(arguments)
+def _with_outputs(
+    operands: Operands, tactic: HopperTactic, dtype: DTypeLike | None, rounding: Rounding | None
+) -> tuple[Operands, Rows]:
+    """The operands, with what the epilogue reads filled up to whole chunks, and their result."""
+    rows, columns = operands.output_shape(tactic.tile_rows)
+    if spare := -columns % WIDTH_STEP:
+        biases = jax.tree.map(lambda bias: jnp.pad(bias, ((0, 0), (0, spare))), operands.biases)
+        adapters = tuple(
+            each
+            and dataclasses.replace(
+                each, matrices=jnp.pad(each.matrices, ((0, 0), (0, spare), (0, 0)))
+            )
+            for each in operands.adapters
+        )
+        operands, columns = operands._replace(biases=biases, adapters=adapters), columns + spare
+    if rounding in BLOCK_ROUNDINGS:
+        blocks = pl.cdiv(columns, FP8_BLOCK)
+        codes, scales = (
+            shaped((rows, blocks * FP8_BLOCK), E4M3),
+            shaped((rows, blocks), jnp.float32),
+        )
+        return operands, Rows(codes, scales)
+    dtype = jnp.bfloat16 if rounding == "mx" else dtype or operands.x.dtype
+    return operands, Rows(shaped((rows, columns), dtype))
+
+
+def _can_store_late(operands: Operands, tactic: HopperTactic, outputs: Rows) -> bool:
+    is_large = operands.coding == DENSE and not (tactic.swap or tactic.is_short)
+    is_whole = operands.group_starts is None and outputs.values.dtype.itemsize == 2
+    return is_large and is_whole and tactic.split_k == 1
+
+
+def _storing_all(
+    activation: Elementwise, to_save: Callable[..., Any], rounding: Rounding | None
+) -> Consume:
+    """For outputs that are a tuple of saved arguments, and the `Rows` of the result."""
+
+    def finish(
+        epilogue: Epilogue, tile: Tile, products: list[jax.Array], staging: Staging, outs: Any
+    ) -> None:
+        (saved_gmem, out), tactic = outs, epilogue.tactic
+
+        def results() -> Iterator[tuple[Tile, jax.Array]]:
+            for chunk, arguments in epilogue.chunks(tile, products):
+                for values, gmem in zip(to_save(*arguments), saved_gmem, strict=True):
+                    staging.send(values, gmem, chunk.row_in(gmem), chunk.column, tactic.swap)
+                yield chunk, activation(*arguments)
+
+        Store(epilogue.operands, tactic, rounding, staging, out)(results())
+
+    return storing_at_once(finish)
 
 
 def launch_matmul(
     operands: Operands, tactic: HopperTactic, gpu: Gpu, consume: Consume, outputs: Any, name: str
 ) -> Any:
-    """`outputs` is a pytree of shapes. Staging buffers have the first one's dtype."""
+    """`outputs` is a pytree of shapes."""
     loop_type, columns = loop_for(operands), operands.columns
+    operands = loop_type.prepare(operands)
     tiles = len(operands.table.expert) * pl.cdiv(columns, tactic.tile_columns)
     clusters = min(gpu.resident_clusters(tactic.split_k), tiles)
 
@@ -133,14 +175,16 @@ def launch_matmul(
         def produce() -> None:
             ring.close(schedule.each_tile(load, jnp.int32(0)))
             if (starts_gmem := operands.group_starts) is not None:
-                zero_rows_from(starts_gmem[starts_gmem.shape[0] - 1], out.values)
+                out_gmem = out[1].values
+                zero_rows(0, starts_gmem[0], out_gmem)
+                zero_rows(starts_gmem[starts_gmem.shape[0] - 1], out_gmem.shape[0], out_gmem)
 
         split = Split(tactic, consumer, partials_gmem, written)
         specialize(produce, lambda: consume(schedule.each_tile, loop, split, out), tactic)
 
     results, _ = launch(
         body,
-        loop_type.prepare(operands),
+        operands,
         name=name,
         outputs=(outputs, Split.partials(tactic, len(operands.weights), clusters)),
         blocks=clusters,
@@ -148,7 +192,9 @@ def launch_matmul(
         warpgroups=tactic.consumers + 1,
         scratch={
             "written": Split.barrier(tactic),
-            **loop_type.scratch(operands, tactic, jax.tree.leaves(outputs)[0].dtype),
+            **loop_type.scratch(
+                operands, tactic, [each.dtype for each in jax.tree.leaves(outputs)]
+            ),
         },
         approx_math=True,
         auto_barriers=False,

@@ -47,10 +47,12 @@ class Ring:
         copies: Iterable[Copy],
         rows: tuple[Any, ...] | None = None,
         streamed: Iterable[Copy] = (),
+        missing: int = 0,
     ) -> None:
         """The producer starts a step's copies.
 
         `rows` has the arguments of `ptx.copy_rows`. `streamed` are copies that L2 need not keep.
+        `missing` is how many fewer copies this step has than the barriers count on.
         """
         pl.when(step >= self.stages)(lambda: self._wait_emptied(step))
         filled = self.filled.at[self.stage(step)]
@@ -58,6 +60,8 @@ class Ring:
             ptx.stream_to_smem(source, target, filled)
         for source, target in copies:  # TMA fills what lies past an array's edge with zeros.
             plgpu.copy_gmem_to_smem(source, target, filled)
+        for _ in range(missing):
+            plgpu.barrier_arrive(filled)
         if rows is not None:
             ptx.copy_rows(*rows)
         if self.copies_rows:

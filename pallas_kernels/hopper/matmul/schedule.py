@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.contract import OneToken, TileTable
+from pallas_kernels.contract import OneToken, Ref, TileTable
 from pallas_kernels.hopper.common import divide_up
 from pallas_kernels.hopper.matmul.tactic import HopperTactic
 
@@ -23,7 +23,11 @@ class Tile(NamedTuple):
     live_rows: jax.Array  # The rest are padding.
     column: jax.Array
 
-    def skip(self, rows: jax.Array) -> "Tile":
+    def row_in(self, buffer_gmem: Ref) -> jax.Array:
+        """`row`, or for mere padding one past the end: there TMA reads zeros and writes nothing."""
+        return pl.multiple_of(jnp.where(self.live_rows > 0, self.row, buffer_gmem.shape[0]), 16)
+
+    def skip(self, rows: jax.Array | int) -> "Tile":
         """The same tile without its first `rows`."""
         return self._replace(
             row=self.row + rows,

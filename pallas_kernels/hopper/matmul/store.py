@@ -1,8 +1,10 @@
 """From results to the output, rounded for the next matmul if that quantises its activations."""
 
+import collections
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -35,25 +37,37 @@ _MX_ROWS = 16  # Rounded at a time: a tall tile's would spill registers.
 class Staging:
     """One consumer's buffers, in turn, for the chunks of one tile on their way to global memory."""
 
-    def __init__(self, staging_smem: Ref, consumer: jax.Array, first_turn: int = 0) -> None:
+    def __init__(
+        self, staging_smem: dict[str, Ref], consumer: jax.Array, first_turn: int = 0
+    ) -> None:
+        """`staging_smem` has buffers [consumers, turns, rows, columns], by the name of a dtype."""
         self._smem, self._consumer = staging_smem, consumer
-        self._turns = itertools.count(first_turn)
+        self._turns = collections.defaultdict[str, Iterator[int]](
+            lambda: itertools.count(first_turn)
+        )
 
     @staticmethod
-    def scratch(tactic: HopperTactic, dtype: Any) -> Any:
-        if dtype == jnp.float32:  # Its pieces are wide enough to go straight from registers.
-            return None
-        shape = tactic.consumers, tactic.staging_buffers, tactic.consumer_rows, CHUNK
-        return plgpu.SMEM(shape, dtype, transforms=row_tiling(dtype, CHUNK))
+    def scratch(tactic: HopperTactic, dtypes: Iterable[Any]) -> dict[str, Any]:
+        """Pieces of 32-bit values are wide enough to go straight from registers."""
+        staged = {dtype for dtype in map(jnp.dtype, dtypes) if dtype.itemsize < 4}
+        buffers = tactic.staging_buffers if len(staged) == 1 else 1
+        shape = tactic.consumers, buffers, tactic.consumer_rows, CHUNK
+        return {
+            dtype.name: plgpu.SMEM(shape, dtype, transforms=row_tiling(dtype, CHUNK))
+            for dtype in staged
+        }
 
-    def stage(self, values: jax.Array, transpose: bool) -> Ref:
+    def stage(self, values: jax.Array, dtype: jnp.dtype, transpose: bool) -> Ref:
         """Writes an accumulator-shaped array to the next buffer, and returns that."""
-        values, buffers = values.astype(self._smem.dtype), self._smem.shape[1]
-        buffer_smem = self._smem.at[self._consumer, next(self._turns) % buffers]
+        values, smem = values.astype(dtype), self._smem[dtype.name]
+        buffers = smem.shape[1]
+        buffer_smem = smem.at[self._consumer, next(self._turns[dtype.name]) % buffers]
         # The store that last used this buffer must have read it. The wait also syncs the warps, so
         # a fast one cannot overwrite rows that a slow one still loads.
         plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
-        if transpose:
+        if dtype == jnp.float32 or (transpose and values.shape == (CHUNK, CHUNK)):
+            ptx.store_chunk(values, buffer_smem, transpose)
+        elif transpose:
             transposed = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)
             buffer_smem.transpose((1, 0))[...] = transposed
         else:
@@ -68,14 +82,28 @@ class Staging:
         row: jax.Array,
         column: jax.Array,
         transpose: bool = False,
+        adds: bool = False,
     ) -> None:
-        """Stores a whole chunk by TMA, unless it is past the edge."""
-        buffer_smem = self.stage(values, transpose)
-        target = out_gmem.at[pl.ds(row, buffer_smem.shape[0]), pl.ds(column, CHUNK)]
-        # TMA checks bounds, but Mosaic hides from it an axis that is just one chunk long. Unlike a
-        # branch, a predicate still commits the group that `stage` counts on.
-        is_inside = None if interpreting() else column < out_gmem.shape[1]
-        plgpu.copy_smem_to_gmem(buffer_smem, target, predicate=is_inside)
+        send_chunk(
+            self.stage(values, jnp.dtype(out_gmem.dtype), transpose), out_gmem, row, column, adds
+        )
+
+
+def send_chunk(
+    smem: Ref, out_gmem: Ref, row: jax.Array, column: jax.Array, adds: bool = False
+) -> None:
+    """Stores it by TMA, or adds it to what is there, unless it is past the edge."""
+    target = out_gmem.at[*map(pl.ds, (row, column), smem.shape)]
+    copy = functools.partial(
+        plgpu.copy_smem_to_gmem, smem, target, reduction_op="add" if adds else None
+    )
+    if interpreting():  # It would take two stores past the end for a race.
+        pl.when(row < out_gmem.shape[0])(lambda: copy(commit_group=False))
+        plgpu.commit_smem_to_gmem_group()
+        return
+    # TMA checks bounds, but Mosaic hides from it an axis that is just one chunk long. Unlike a
+    # branch, a predicate still commits the group that a later wait counts on.
+    copy(predicate=column < out_gmem.shape[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,24 +130,25 @@ class Store:
         )
         # Without padding, the rows after the live ones are the next expert's.
         has_no_padding = self.operands.group_starts is not None
-        if self.out_gmem.values.dtype == jnp.float32:
+        if self.out_gmem.values.dtype.itemsize == 4:
             layout = plgpu.Layout.WGMMA_TRANSPOSED if self.tactic.swap else plgpu.Layout.WGMMA
             self._put_live_rows(chunk, plgpu.layout_cast(values, layout), layout)
         elif self.rule == "mx":
             self._store_mx(chunk, values)
         elif has_no_padding or is_mostly_padding:
-            staged_smem = self.staging.stage(values, self.tactic.swap)
+            staged_smem = self.staging.stage(values, self.out_gmem.values.dtype, self.tactic.swap)
             # Reading fp8 codes this way has bank conflicts, which so few rows can afford.
             rows = plgpu.load(staged_smem, layout=_ROW_PIECES, optimized=self.rule is None)
             self._put_live_rows(chunk, rows, _ROW_PIECES)
         else:
-            self.staging.send(
-                values, self.out_gmem.values, chunk.row, chunk.column, self.tactic.swap
-            )
+            gmem = self.out_gmem.values
+            self.staging.send(values, gmem, chunk.row_in(gmem), chunk.column, self.tactic.swap)
 
     def _store_mx(self, chunk: Tile, values: jax.Array) -> None:
         """A block's values lie in two warps, so they are rounded after staging has turned them."""
-        staged_smem = self.staging.stage(rounding.round_to_odd(values), self.tactic.swap)
+        staged_smem = self.staging.stage(
+            rounding.round_to_odd(values), jnp.dtype(jnp.bfloat16), self.tactic.swap
+        )
 
         @pl.loop(0, self.tactic.consumer_rows, step=_MX_ROWS)
         def _(first: jax.Array) -> None:
@@ -152,14 +181,14 @@ class Store:
         ptx.put(self.out_gmem.values, row, chunk.column + column, values=values, layout=layout)
 
 
-def zero_rows_from(first_row: jax.Array, out_gmem: Ref) -> None:
-    """Zeroes the end of the output, with the rows shared among the blocks."""
-    vector = 8
+def zero_rows(first: jax.Array | int, end: jax.Array | int, out_gmem: Ref) -> None:
+    """The blocks share the rows among them."""
+    vector = 16 // out_gmem.dtype.itemsize
     width = WARPGROUP * vector
     layout = strided(width, vector)
     zeros = full((width,), jnp.zeros((), out_gmem.dtype), layout)
 
-    @pl.loop(first_row + lax.axis_index("block"), out_gmem.shape[0], step=lax.axis_size("block"))
+    @pl.loop(first + lax.axis_index("block"), end, step=lax.axis_size("block"))
     def _(row: jax.Array) -> None:
         @pl.loop(0, out_gmem.shape[1], step=width)
         def _(column: jax.Array) -> None:

@@ -2,14 +2,16 @@
 
 import dataclasses
 
-from pallas_kernels.contract import DENSE, Coding, Form, Tactic
+from pallas_kernels.contract import Form, Tactic
 
 # 64 is wgmma's height, and 64 16-bit values are the 128 bytes that one swizzled row holds. It is
 # the least depth of a pipeline step, and the width of the chunks that results are stored in.
 CHUNK = 64
 ITEM_BYTES = 2
 MIN_STAGES, MAX_STAGES = 3, 32
-_BARRIER_BYTES = 1024
+BARRIER_BYTES = 1024
+# The one being decoded, and one for each consumer, which may be a step apart.
+DECODED_BUFFERS = 3
 
 
 LARGE = Form(128, swap=False)  # For many rows per expert, and for training.
@@ -82,6 +84,10 @@ class HopperTactic(Tactic):
         return self.tile_rows if self.swap else CHUNK
 
     @property
+    def row_shares(self) -> int:
+        return self.tile_rows // self.consumer_rows
+
+    @property
     def consumer_columns(self) -> int:
         return self.tile_columns // self.consumers if self.swap else self.tile_columns
 
@@ -93,8 +99,7 @@ class HopperTactic(Tactic):
         """
         return 2 if not self.swap and self.tile_columns % (2 * CHUNK) == 0 else 1
 
-    def most_stages(self, matrices: int, smem_bytes: int, coding: Coding = DENSE) -> int:
-        staging = self.consumers * self.staging_buffers * self.consumer_rows * CHUNK * ITEM_BYTES
-        stage = self.tile_rows * self.depth * coding.row_item_bytes
-        stage += matrices * self.tile_columns * coding.column_bytes(self.depth)
-        return min(MAX_STAGES, (smem_bytes - staging - _BARRIER_BYTES) // stage)
+    @property
+    def staging_bytes(self) -> int:
+        """For 16-bit results."""
+        return self.consumers * self.staging_buffers * self.consumer_rows * CHUNK * ITEM_BYTES

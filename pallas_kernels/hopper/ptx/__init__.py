@@ -5,9 +5,11 @@ in a few lines of JAX, what the PTX does.
 """
 
 from pallas_kernels.hopper.ptx.barriers import arrive_after_copied_rows, stream_to_smem
+from pallas_kernels.hopper.ptx.chunks import from_slots, store_chunk
 from pallas_kernels.hopper.ptx.counting import claim, count
-from pallas_kernels.hopper.ptx.fp8 import fp8_product
+from pallas_kernels.hopper.ptx.fp8 import byte_product, divide_as_xla, put_shuffled
 from pallas_kernels.hopper.ptx.indexing import prefetch, put, take
+from pallas_kernels.hopper.ptx.low_rank import add_thin_product
 from pallas_kernels.hopper.ptx.ordering import fence_cluster, not_before_here
 from pallas_kernels.hopper.ptx.pairs import (
     load_words,
@@ -28,14 +30,17 @@ from pallas_kernels.hopper.ptx.wgmma import (
 
 __all__ = [
     "Shared",
+    "add_thin_product",
     "arrive_after_copied_rows",
+    "byte_product",
     "claim",
     "copy_rows",
     "count",
+    "divide_as_xla",
     "fence_cluster",
     "fence_copied_rows",
     "finish_wgmma",
-    "fp8_product",
+    "from_slots",
     "load_words",
     "mask_and_flip",
     "multiply_add_pairs",
@@ -44,7 +49,9 @@ __all__ = [
     "pairs_to_float16",
     "prefetch",
     "put",
+    "put_shuffled",
     "row_offsets",
+    "store_chunk",
     "stream_to_smem",
     "subtract_pairs",
     "take",

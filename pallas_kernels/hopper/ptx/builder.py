@@ -50,6 +50,16 @@ def thread_in_warpgroup() -> Value:
     return arith.remui(mgpu.thread_idx(), constant(128))
 
 
+def thread_bits(first: int, count: int) -> Value:
+    """Of the thread's number in its warpgroup."""
+    return arith.andi(arith.shrui(thread_in_warpgroup(), constant(first)), constant(2**count - 1))
+
+
+def weighted(*terms: tuple[Value, int]) -> Value:
+    """The sum of each value times its number."""
+    return functools.reduce(arith.addi, (arith.muli(value, constant(n)) for value, n in terms))
+
+
 def leading_elements(array: mgpu.FragmentedArray) -> Iterator[Value]:
     """The first element of each of this thread's registers."""
     return (llvm.extractelement(register, constant(0)) for register in array.registers.flat)

@@ -23,6 +23,9 @@ def fence_cluster() -> None:
 
 @builder.with_twin(lambda values: values)
 def not_before_here(values: Any) -> Any:
-    """Keeps ptxas from starting on `values` early, which can make it run out of registers."""
+    """Keeps ptxas from starting on `values` early, which can make it run out of registers.
+
+    Mosaic's barrier scrambles 16-bit arrays whose layout gives a thread more than two neighbours.
+    """
     builder.emit("pmevent 0;")  # It only signals a profiler, but ptxas moves nothing across it.
     return lax.optimization_barrier(values)

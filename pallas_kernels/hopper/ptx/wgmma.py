@@ -9,17 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.contract import Ref
 from pallas_kernels.hopper.common import ROW_TILING
 from pallas_kernels.hopper.ptx import builder
 from pallas_kernels.hopper.ptx.builder import Value
-from pallas_kernels.hopper.ptx.pairs import unpack_pairs
 
 
 def _like(shape: tuple[int, ...]) -> plgpu.ShapeDtypeStruct:
@@ -79,37 +75,22 @@ def _transposed(tiled: Value) -> Value:
     return mgpu.memref_transpose(tiled, (1, 0, 3, 2))
 
 
-def _plain_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
-    pairs = unpack_pairs(jnp.stack(slots, axis=1), x_smem.dtype)
-    weights = pairs.reshape(64, len(slots), 4, 2, 2).swapaxes(2, 3).reshape(64, -1)
-    product = jnp.dot(weights, x_smem[...].astype(jnp.float32).T)
+def _plain_from_registers(total: jax.Array, weights: jax.Array, x_smem: Ref) -> jax.Array:
+    product = jnp.dot(weights.astype(jnp.float32), x_smem[...].astype(jnp.float32).T)
     plgpu.commit_smem()
     return total + product
 
 
 @builder.with_twin(_plain_from_registers)
-def wgmma_from_registers(total: jax.Array, slots: list[jax.Array], x_smem: Ref) -> jax.Array:
-    """Starts `total + weightsᵀ @ xᵀ`, for 64 × 64 weights in four uint32 [64 columns, 8 words].
-
-    Word 2t + h of slot j holds the pair of weights from input 16j + 8h + 2t, which is how wgmma
-    shares its tall operand among threads.
-    """
-    types = plgpu.Layout.WGMMA, [plgpu.Layout.WGMMA] * len(slots), plgpu.RefType(ROW_TILING)
+def wgmma_from_registers(total: jax.Array, weights: jax.Array, x_smem: Ref) -> jax.Array:
+    """Starts `total + weights @ xᵀ`, for weights [64 columns, 64 inputs]."""
+    types = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA, plgpu.RefType(ROW_TILING)
 
     @plgpu.inline_mgpu(arg_types=types, return_type=_like(total.shape))
-    def start(_: Any, total: mgpu.FragmentedArray, slots: list[Any], x: Value) -> Any:
-        pair = ir.VectorType.get((2,), x.type.element_type)
-        registers = [
-            llvm.bitcast(pair, llvm.extractelement(words, builder.constant(half)))
-            for slot in slots
-            for half in range(2)
-            for words in slot.registers.flat
-        ]
-        grid = np.array(registers, object).reshape(mgpu.WGMMA_LAYOUT.registers_shape((64, 64)))
-        weights = mgpu.FragmentedArray(_registers=grid, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+    def start(_: Any, total: mgpu.FragmentedArray, weights: Any, x: Value) -> Any:
         return _start_group(total, weights, _transposed(x))
 
-    return start(total, slots, x_smem)
+    return start(total, weights, x_smem)
 
 
 def _start_group(total: mgpu.FragmentedArray, tall: Any, narrow: Value) -> mgpu.FragmentedArray:

@@ -150,4 +150,40 @@ def test_grouped_matmul():
         return pull_back(y)
 
     report = compile_for_h100(gradients, X, spec(8, HIDDEN, 2880), spec(8, dtype=jnp.int32))
-    assert_clean(report, "grouped_matmul", "input_gradient", "weight_gradient")
+    assert_clean(report, "grouped_matmul", "grouped_matmul", "weight_gradient")
+
+
+def weight_sized_results(report):
+    """The operations that make an array with as many elements as a stack of matrices."""
+    shapes = f"{EXPERTS},(?:{HIDDEN},{INNER}|{INNER},{HIDDEN})"
+    return set(re.findall(rf"= \(?(\w+)\[{shapes}\]\S* ([\w-]+)\(", report.hlo))
+
+
+@pytest.mark.compile
+@pytest.mark.slow
+def test_adapters_over_frozen_weights_make_nothing_of_their_size():
+    layer = nnx.eval_shape(lambda: make_layer(weight_format="mxfp4", lora_rank=16))
+    gradient = nnx.grad(
+        lambda layer, x: layer(x).astype(jnp.float32).sum(),
+        argnums=(nnx.DiffState(0, nnx.LoRAParam), 1),
+    )
+    report = compile_for_h100(gradient, layer, X)
+    assert {"moe_activation_gradient", "moe_adapter_gradient"} <= {k.name for k in report.kernels}
+    assert not weight_sized_results(report)
+    assert " while(" not in report.hlo
+
+
+@pytest.mark.compile
+@pytest.mark.slow
+def test_in_fp8_every_matmul_is_on_the_fp8_cores_and_writes_float32_gradients():
+    settings = {"param_dtype": jnp.float32, "dtype": jnp.bfloat16, "compute_format": "fp8_block"}
+    report = compile_for_h100(step, nnx.eval_shape(lambda: make_layer(**settings)), X)
+    products = {
+        k.name: set(re.findall(r"wgmma\.mma_async\S*\.(\w+)", k.ptx)) for k in report.kernels
+    }
+    matmuls = "up", "down", "activation_gradient", "input_gradient", "weight_gradient"
+    assert {n: kinds for n, kinds in products.items() if kinds} == {
+        f"moe_{n}": {"e4m3"} for n in matmuls
+    }
+    assert not any(kernel.spill_bytes or kernel.warnings for kernel in report.kernels)
+    assert weight_sized_results(report) == {("f32", "parameter"), ("f32", "custom-call")}

@@ -15,6 +15,7 @@ from moe_jax._experts.activations import resolve_activation
 from moe_jax._tuning import trial
 from moe_jax._tuning.trial import with_gradients
 from tests.support.compiler import compile_for_h100, spec
+from tests.support.grouped import OUTER, PLAIN, TRANSPOSED
 from tests.support.targets import CARDS, assume_card, needs_triton
 from tests.support.triton_compiler import compile_kernels
 
@@ -69,16 +70,37 @@ def test_a_training_step_is_pipelined_on_the_best_tensor_cores(card):
         assert "st.global.v4" in kernel.ptx, kernel
 
 
-@every_card
+@pytest.mark.parametrize(
+    ("card", "dtypes", "numbers", "instruction"),
+    [
+        ("B200", ("bfloat16", "bfloat16", "float32"), PLAIN, "kind::f16"),
+        ("A100", ("int8", "int8", "int32"), PLAIN, "s8.s8"),
+        ("A100", ("float8_e5m2", "float8_e4m3fn", "bfloat16"), TRANSPOSED, "bf16.bf16"),
+        ("L40S", ("float8_e5m2", "float8_e4m3fn", "bfloat16"), PLAIN, "e5m2.e4m3"),
+        ("H100", ("bfloat16", "int8", "bfloat16"), PLAIN, "bf16.bf16"),
+        ("H100", ("int8", "int8", "int32"), OUTER, "s8.s8"),
+    ],
+)
 @slow
-def test_a_grouped_matmul_with_a_float32_result(card):
+def test_a_grouped_matmul_in_other_dtypes(card, dtypes, numbers, instruction):
     def multiply(*operands):
-        return moe_jax.grouped_matmul(*operands, None, jnp.float32, backend="triton")
+        return moe_jax.grouped_matmul_general(*operands, numbers, None, dtypes[2], backend="triton")
 
-    shapes = spec(8192, 2048), spec(8, 2048, 2048), spec(8, dtype=jnp.int32)
+    rhs = spec(*((8192, 2048) if numbers is OUTER else (8, 2048, 2048)), dtype=dtypes[1])
+    shapes = spec(8192, 2048, dtype=dtypes[0]), rhs, spec(8, dtype=jnp.int32)
     (kernel,) = compile_kernels(card, multiply, *shapes)
     assert (kernel.spill_bytes, kernel.warnings) == (0, [])
     assert kernel.smem_bytes <= CARDS[card].smem_bytes
+    assert instruction in kernel.ptx
+
+
+@pytest.mark.parametrize("card", ["A100", "H100"])  # Without and with fp8 tensor cores.
+@slow
+def test_a_training_step_in_fp8(card):
+    step = with_gradients(functools.partial(layer, compute_format="fp8_block"))
+    matmuls = clean_matmuls(card, step, *operands(8192))
+    assert {kernel.name.removeprefix("moe_") for kernel in matmuls} == _MATMULS
+    assert all(bool(re.search(r"mma\S*e4m3", k.ptx)) == CARDS[card].has_fp8 for k in matmuls)
 
 
 def tf32_products(card, tokens, precision):
@@ -92,6 +114,17 @@ def tf32_products(card, tokens, precision):
 def test_float32(card):
     assert all(tf32_products(card, 8192, "default"))
     assert all(tf32_products(card, 32, "highest"))
+
+
+@slow
+def test_a_float32_step_on_hopper_rounds_only_one_operand_in_its_loops():
+    with jax.default_matmul_precision("default"):
+        matmuls = clean_matmuls("H100", with_gradients(layer), *operands(8192, jnp.float32))
+    assert {kernel.name.removeprefix("moe_") for kernel in matmuls} == _MATMULS
+    for kernel in matmuls:
+        loop = kernel.ptx[kernel.ptx.index("cp.async.wait_group") : kernel.ptx.rindex("wgmma.mma")]
+        assert "st.shared" not in loop and "stmatrix" not in loop, kernel
+        assert "cp.async.ca" not in kernel.ptx, kernel
 
 
 @slow

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import moe_jax
-from moe_jax._backends.tiled.matmul import matmul
 from moe_jax._backends.triton.tactics import TritonTactic
 from moe_jax._quant.array import pack_matrix
 from moe_jax._quant.schemes import Parts
 from moe_jax._tuning.trial import with_gradients
-from pallas_kernels.contract import Rows, table_from_sizes
+from pallas_kernels.contract import Operands, table_from_sizes
 from tests.backends.tiled import test_quantized_kernels as quantized
 from tests.ops import test_gradients as gradients
 from tests.support.data import assert_close, normal, random_experts, random_routes
@@ -107,7 +106,7 @@ def test_rows_past_two_to_the_31_elements(backend):
     kernels, table = kernels_of(backend), table_from_sizes(jnp.array([1]), 1, 16)
     np.testing.assert_array_equal(kernels.combine(x, jnp.array([[last]]), None, x.dtype), row)
     tactic, gather = TritonTactic(16, 64, 64, warps=4, stages=2), jnp.full(16, last)
-    product, _ = matmul(kernels, table, tactic, Rows(x), [(w, None)], gather=gather)
+    product, _ = kernels.tiled_matmul(Operands(x, (w,), table, gather=gather), tactic=tactic)
     assert_close(product[:1], row.astype(jnp.float32) @ w[0].astype(jnp.float32))
 
 

@@ -4,18 +4,21 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import moe_jax
 from moe_jax._backends.choice import BACKENDS
-from moe_jax._backends.triton.tactics import TritonTactic
+from moe_jax._backends.tiled.matmul import coding_of, operands_of, rows_for
+from moe_jax._backends.triton.tactics import TritonChoices, TritonTactic
 from moe_jax._experts.activations import ACTIVATIONS
 from moe_jax._tuning import trial
 from moe_jax._tuning.table import Table, entry_for, merge
+from pallas_kernels.contract import DENSE, Coding, table_from_sizes
 from tests.support.compiler import spec
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import FORMATS
-from tests.support.targets import CARDS, TRITON, assume_card, needs_triton, on
+from tests.support.targets import CARDS, TRITON, TRITON_CARD, assume_card, needs_triton, on
 
 pytestmark = needs_triton
 
@@ -73,6 +76,55 @@ def test_each_variant_of_the_widest_tile(backend, dtype, weight_format, form_ind
     for up, down in zip(*variants, strict=False):
         plan = job.heuristic(1, form).replace({"up": up, "down": down})
         assert_close(trial.layer_on("triton", ACTIVATIONS["swiglu"], plan)(x, *rest), expected)
+
+
+@on(TRITON_CARD)
+@pytest.mark.parametrize(
+    ("dtype", "weight_format", "precision"),
+    [
+        (jnp.bfloat16, None, "default"),
+        (jnp.bfloat16, "fp8_block", "default"),
+        (jnp.bfloat16, "int4", "default"),
+        (jnp.float32, None, "default"),
+        (jnp.float32, None, "highest"),
+    ],
+)
+def test_batch_invariant_tactics_give_the_same_bits(backend, dtype, weight_format, precision):
+    with jax.default_matmul_precision(precision):
+        kernels = BACKENDS[backend].kernels(dtype)
+    w = normal(0, (1, 512, 256), dtype)
+    w = moe_jax.quantize(w, weight_format) if weight_format else w
+    rows = rows_for(kernels, w, normal(1, (128, 512), dtype))
+    options = {"item_bytes": jnp.dtype(dtype).itemsize, "batch_invariant": True}
+    choices = kernels.choices(w.shape, 1, kernels.gpu, coding_of(w), **options)
+
+    def product(form, width):
+        table = table_from_sizes(jnp.array([128]), 128, form.tile_rows)
+        operands, tactic = operands_of(table, rows, [(w, None)]), choices.tactic(form, width)
+        return kernels.tiled_matmul(operands, tactic=tactic, dtype=jnp.float32).values[:128]
+
+    first, *others = map(product, choices.forms, itertools.cycle([64, choices.widths[0]]))
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_batch_invariant_tactics_add_up_in_one_order(card):
+    gpu, fp8 = CARDS[card], Coding("fp8", 8, group=128)
+    for coding, item_bytes in (DENSE, 2), (fp8, 2), (DENSE, 4):
+        choices = (
+            TritonChoices(
+                (8, 512, 512), 1, gpu, coding, is_training, item_bytes, batch_invariant=True
+            )
+            for is_training in (False, True)
+        )
+        tactics = [tactic for each in choices for tactic in each.tactics]
+        if gpu.multiplies_from_smem:
+            assert all((t.tile_columns if t.swap else t.tile_rows) >= 64 for t in tactics)
+        if coding == fp8 or item_bytes == 4:
+            assert len({tactic.depth for tactic in tactics}) == 1
+        if item_bytes == 4:
+            assert len({tactic.swap for tactic in tactics}) == 1
 
 
 def test_a_tactic_that_cannot_run_is_refused():

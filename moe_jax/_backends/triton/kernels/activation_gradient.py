@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from moe_jax._backends.triton.kernels.formula import evaluate, trace
-from moe_jax._backends.triton.kernels.indices import both, in_matrix, is_below
+from moe_jax._backends.triton.kernels.formula import evaluate, trace_with_slopes
+from moe_jax._backends.triton.kernels.indices import both, cut, in_matrix, is_below
 from moe_jax._backends.triton.kernels.launch import kernel
 from moe_jax._backends.triton.kernels.loop import multiply
 from moe_jax._backends.triton.kernels.operands import launch_matmul
@@ -20,16 +20,20 @@ from pallas_kernels.contract import ActivationGradient, Elementwise, Gpu, Operan
 _PIECE = tl.constexpr(32)
 
 
-@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "precision", "activation"))
+@functools.partial(
+    jax.jit, static_argnames=("tactic", "gpu", "precision", "activation", "sums_columns")
+)
 def activation_gradient(
-    operands: Operands, *, tactic: TritonTactic, gpu: Gpu, precision: str, activation: Elementwise
+    operands: Operands,
+    *,
+    tactic: TritonTactic,
+    gpu: Gpu,
+    precision: str,
+    activation: Elementwise,
+    sums_columns: bool = False,
 ) -> ActivationGradient:
     """Uses `operands.saved` and `operands.row_scales`. Padding rows' gradients are zero."""
-
-    def value_and_slopes(*arguments: jax.Array) -> list[jax.Array]:
-        value, pull_back = jax.vjp(activation, *arguments)
-        return [value, *pull_back(jnp.float32(1))]
-
+    del sums_columns  # It leaves that to XLA.
     rows, columns = operands.output_shape(tactic.tile_rows)
     like_saved = shaped((rows, columns), operands.x.dtype)
     dots = shaped((rows, triton.cdiv(columns, tactic.tile_columns)), jnp.float32)
@@ -42,7 +46,7 @@ def activation_gradient(
         gpu=gpu,
         precision=precision,
         name="moe_activation_gradient",
-        formula=trace(value_and_slopes, len(operands.saved)),
+        formula=trace_with_slopes(activation, len(operands.saved)),
     )
     return ActivationGradient(tuple(of_arguments), scaled_activation, of_scales)
 
@@ -50,6 +54,7 @@ def activation_gradient(
 @kernel
 def _activation_gradient(
     terms: tl.tuple,
+    adapters: "tl.tuple | None",
     table: tl.tuple,
     gather: tl.tensor,
     row_scales: "tl.tensor | None",
@@ -67,7 +72,7 @@ def _activation_gradient(
     if row_tile >= tl.load(live_tiles):
         return
     tile = find_tile(row_tile, column_tile, table, gather, None, static)
-    pieces = _cut(multiply(terms, None, tile, static)[0])
+    pieces = cut(multiply(terms, adapters, tile, static)[0], _PIECE)
 
     width: tl.constexpr = pieces[0].shape[1]
     columns, dots = tile.first_column + tl.arange(0, width), tl.zeros(tile.rows.shape, tl.float32)
@@ -77,12 +82,12 @@ def _activation_gradient(
         if i + 1 < len(pieces):  # Before the stores, to overlap them.
             arguments = _load_saved(saved, tile, columns + width, static)
         gradient, value = pieces[i], results[0]
-        dots += tl.sum(gradient * value, 1)
+        is_column = is_below(columns, static.columns, static.tile_columns)[None, :]
+        dots += tl.sum(tl.where(is_column, gradient * value, 0.0), 1)
         if row_scales is not None:
             scales = tl.load(row_scales + tile.rows)[:, None]
             gradient, value = gradient * scales, value * scales
         offsets = in_matrix(tile.rows, columns, static.columns)
-        is_column = is_below(columns, static.columns, static.tile_columns)[None, :]
         tl.store(scaled_activation + offsets, value, is_column)
         tl.store(of_first + offsets, gradient * results[1], is_column)
         if of_second is not None:
@@ -90,17 +95,6 @@ def _activation_gradient(
         columns += width
     across: tl.constexpr = (static.columns + static.tile_columns - 1) // static.tile_columns
     tl.store(of_scales + tile.rows.to(tl.int64) * across + column_tile, dots)
-
-
-@triton.jit
-def _cut(values: tl.tensor) -> tl.tuple:
-    """Into pieces that lie side by side."""
-    if values.shape[1] <= _PIECE:
-        return (values,)
-    else:
-        halves = values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1)
-        left, right = halves.split()
-        return _cut(left) + _cut(right)
 
 
 @triton.jit

@@ -35,8 +35,19 @@ def as_operand(values: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     half of the last place that they keep.
     """
     if values.dtype == tl.float32 and precision == "tf32":
-        values += float_of(bits_of(values) & ~_MANTISSA) * 2.0**-11
+        values = tl.fma(float_of(bits_of(values) & ~_MANTISSA), 2.0**-11, values)
     return values
+
+
+@triton.jit
+def add_product(
+    left: tl.tensor, right: tl.tensor, total: tl.tensor, precision: tl.constexpr
+) -> tl.tensor:
+    """fp8 products leave the tensor cores' short accumulator after each call."""
+    if left.dtype.is_fp8():
+        return tl.dot(left, right, total, max_num_imprecise_acc=left.shape[1])
+    else:
+        return tl.dot(left, right, total, input_precision=precision, out_dtype=total.dtype)
 
 
 @triton.jit
@@ -45,12 +56,14 @@ def as_bytes(pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_e4m3(quotients: tl.tensor) -> tl.tensor:
+def encode_e4m3(quotients: tl.tensor, keeps_ties: tl.constexpr) -> tl.tensor:
     """The bytes of the codes nearest to float32 values, which saturate."""
     bits = bits_of(quotients)
-    # 16-bit values often fall exactly between two codes. Dropping the quotient's last five bits
-    # keeps its rounding errors from breaking those ties.
-    magnitudes = float_of((bits_of(tl.minimum(tl.abs(quotients), E4M3_LARGEST)) + 16) & -32)
+    magnitudes = tl.minimum(tl.abs(quotients), E4M3_LARGEST)
+    if keeps_ties:
+        # 16-bit values often fall exactly between two codes. Dropping the quotient's last five
+        # bits keeps its rounding errors from breaking those ties.
+        magnitudes = float_of((bits_of(magnitudes) + 16) & -32)
     # Added to a number 2²⁰ times its binade, a value is rounded to eighths of that, and the sum's
     # last bits count them. Subnormal codes share the binade 2⁻⁶.
     floor = tl.maximum(binade(magnitudes), 2.0**-6)

@@ -7,13 +7,21 @@ the next input in its high half. Weights are made in float32, so the caller roun
 import triton
 import triton.language as tl
 
-from moe_jax._backends.triton.kernels.bits import as_bytes, decode_e4m3, float_of
+from moe_jax._backends.triton.kernels.bits import (
+    as_bytes,
+    binade,
+    decode_e4m3,
+    encode_e4m3,
+    float_of,
+)
 from moe_jax._backends.triton.kernels.indices import both, in_matrix, is_below
 from moe_jax._backends.triton.kernels.tile import Tile
-from pallas_kernels.contract import WORDS
+from pallas_kernels.contract import FP8_BLOCK, TOP_SCALE_EXPONENT, WORDS
 
 DECODERS = "int8", "int4", "mxfp4", "nvfp4"  # The branches of `decode_step`.
-_WORDS = tl.constexpr(WORDS)
+_FP8_BLOCK, _WORDS = tl.constexpr(FP8_BLOCK), tl.constexpr(WORDS)
+_UNIT_OF_TOP = tl.constexpr(2.0**-TOP_SCALE_EXPONENT)
+_SCANNED = tl.constexpr(16)  # Groups whose scales are compared at a time.
 _PLUS_2_TO_23 = tl.constexpr(0x4B000000)  # The float32 whose last mantissa bit is worth 1.
 # With its sign in bit 31 and its magnitude in bits 24 to 22, an e2m1 code is its value times 2⁻¹²⁶.
 _E2M1_BITS = tl.constexpr(0x81C00000)
@@ -39,14 +47,90 @@ def decode_step(matrix: tl.tuple, step: tl.tensor, tile: Tile, static: tl.conste
             values -= 2.0**23 + _per_weight(matrix[2], step, tile, static).to(tl.float32)
         else:
             values -= 2.0**23 + 2 ** (static.bits - 1)
-        return values if static.group == 0 else values * _per_weight(matrix[1], step, tile, static)
-    elif static.kind == "mxfp4":  # An e8m0 scale is a float32's exponent.
-        scales = float_of(_per_weight(matrix[1], step, tile, static).to(tl.int32) << 23)
-        return values * 2.0**126 * scales
     else:
-        tl.static_assert(static.kind == "nvfp4", "These codes have no decoder.")
-        scales = decode_e4m3(_per_weight(as_bytes(matrix[1]), step, tile, static))
-        return values * 2.0**126 * scales.to(tl.float32)
+        is_e2m1: tl.constexpr = static.kind == "mxfp4" or static.kind == "nvfp4"
+        tl.static_assert(is_e2m1, "These codes have no decoder.")
+        values *= 2.0**126
+    if static.group > 0:
+        values *= _scale_values(_per_weight(_scales(matrix, static), step, tile, static), static)
+    return values
+
+
+@triton.jit
+def fp8_unit(matrix: tl.tuple, tile: Tile, static: tl.constexpr) -> tl.tensor:
+    """For each column, the power of two that its weights are counted in, if they go into e4m3."""
+    if static.to_fp8 and static.group > 0:
+        count: tl.constexpr = (static.inputs + static.group - 1) // static.group
+        largest = tl.zeros((_SCANNED, static.tile_columns), tl.float32)
+        for first in range(0, count, _SCANNED):
+            groups = first + tl.arange(0, _SCANNED)
+            places = in_matrix(tile.expert * count + groups, tile.columns, static.columns)
+            stored = tl.load(
+                _scales(matrix, static) + places, both(groups < count, tile.is_column), 0
+            )
+            largest = tl.maximum(largest, binade(_scale_values(stored, static)))
+        return tl.maximum(tl.max(largest, 0) * _UNIT_OF_TOP, 2.0**-126)
+    else:
+        return tl.full((static.tile_columns,), 1.0, tl.float32)
+
+
+@triton.jit
+def decode_to_fp8(
+    matrix: tl.tuple, unit: tl.tensor, step: tl.tensor, tile: Tile, static: tl.constexpr
+) -> tl.tensor:
+    """e4m3 weights [depth, columns] in units of `unit`, as bytes if the card has no fp8."""
+    # By its bits, a power of two has an exact inverse.
+    inverse = float_of(0x7F000000 - unit.to(tl.int32, bitcast=True))
+    values = decode_step(matrix, step, tile, static) * inverse[None, :]
+    return values.to(tl.float8e4nv) if static.has_fp8 else encode_e4m3(values, False)
+
+
+@triton.jit
+def decode_transposed(
+    matrix: tl.tuple, first: tl.tensor, is_input: tl.tensor, tile: Tile, static: tl.constexpr
+) -> tl.tensor:
+    """float32 weights [depth, columns] with all their scales, from the codes of their transpose."""
+    stored: tl.constexpr = static.stored
+    inputs = first + tl.arange(0, static.depth)
+    piece = Tile(tile.expert, tile.sources, tile.rows, tile.is_row, first, inputs, is_input)
+    step = tile.first_column // static.tile_columns
+    if static.kind == "fp8":
+        values = tl.trans(load_fp8(matrix[0], step, piece, stored))
+        values = (values if static.has_fp8 else decode_e4m3(values)).to(tl.float32)
+        if not static.per_column:
+            values *= load_fp8_scale(matrix[1], step, piece, stored)
+    else:
+        values = decode_step(matrix, step, piece, stored)
+    return tl.trans(scale_sums(values, matrix, piece, stored))
+
+
+@triton.jit
+def load_fp8(codes: tl.tensor, step: tl.tensor, tile: Tile, static: tl.constexpr) -> tl.tensor:
+    """[columns, depth], as bytes if the card has no fp8."""
+    per_block: tl.constexpr = _FP8_BLOCK // static.depth
+    codes = codes if static.has_fp8 else as_bytes(codes)
+    pointers = codes + in_matrix(tile.columns, tl.arange(0, static.depth), _FP8_BLOCK)
+    pointers += _fp8_block(step, tile, static) * static.columns * _FP8_BLOCK
+    return tl.load(pointers + step % per_block * static.depth, tile.is_column[:, None], 0.0)
+
+
+@triton.jit
+def load_fp8_scale(
+    scales: tl.tensor, step: tl.tensor, tile: Tile, static: tl.constexpr
+) -> tl.tensor:
+    """That of the whole matrix, or of the one block that this step lies in."""
+    if static.group == 0:
+        return tl.load(scales + tile.expert)
+    else:
+        across: tl.constexpr = (static.columns + static.group - 1) // static.group
+        first = _fp8_block(step, tile, static) * across
+        return tl.load(scales + first + tile.first_column // static.group)
+
+
+@triton.jit
+def _fp8_block(step: tl.tensor, tile: Tile, static: tl.constexpr) -> tl.tensor:
+    blocks: tl.constexpr = (static.inputs + _FP8_BLOCK - 1) // _FP8_BLOCK
+    return tile.expert * blocks + step // (_FP8_BLOCK // static.depth)
 
 
 @triton.jit
@@ -60,6 +144,21 @@ def scale_sums(sums: tl.tensor, matrix: tl.tuple, tile: Tile, static: tl.constex
         scales = matrix[1] + tile.expert * static.columns + tile.columns
         sums *= tl.load(scales, tile.is_column, 0.0)[None, :]
     return sums
+
+
+@triton.jit
+def _scales(matrix: tl.tuple, static: tl.constexpr) -> tl.tensor:
+    return as_bytes(matrix[1]) if static.kind == "nvfp4" else matrix[1]
+
+
+@triton.jit
+def _scale_values(stored: tl.tensor, static: tl.constexpr) -> tl.tensor:
+    if static.kind == "mxfp4":  # An e8m0 scale is a float32's exponent.
+        return float_of(stored.to(tl.int32) << 23)
+    elif static.kind == "nvfp4":
+        return decode_e4m3(stored).to(tl.float32)
+    else:
+        return stored
 
 
 @triton.jit

@@ -65,6 +65,16 @@ def trace(function: Callable[..., Sequence[jax.Array]], arguments: int) -> Formu
     return Formula(tuple(steps), results)
 
 
+def trace_with_slopes(function: Callable[..., jax.Array], arguments: int) -> Formula:
+    """Its results are the function's value, and then its derivative by each argument."""
+
+    def value_and_slopes(*values: jax.Array) -> list[jax.Array]:
+        value, pull_back = jax.vjp(function, *values)
+        return [value, *pull_back(jnp.float32(1))]
+
+    return trace(value_and_slopes, arguments)
+
+
 @triton.jit
 def evaluate(formula: tl.constexpr, arguments: tl.tuple) -> tl.tuple:
     """The results for float32 `arguments` of one shape."""

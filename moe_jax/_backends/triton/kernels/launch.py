@@ -35,14 +35,20 @@ def launch(
     gpu: Gpu,
     warps: int = 4,
     stages: int = 1,
+    in_place: bool = False,
     **constants: Any,
 ) -> Any:
     """Runs `body` in each block, with a pointer in place of each array.
 
     An input is an array, None, or nested tuples of arrays. `outputs` are shapes, for the parameters
-    that are left over, in their order. `body` gets `name` as `label`.
+    that are left over, in their order. `body` gets `name` as `label`. With `in_place`, the first
+    output takes no parameter: it is what `body` leaves in its first.
     """
     call = _stand_in.value or triton_call
+    # On a card, jax-triton passes all inputs before any output, whatever the parameters' order.
+    names = [each.name for each in body.params if not each.is_constexpr]
+    is_output = [name not in inputs for name in names if inputs.get(name, True) is not None]
+    assert is_output == sorted(is_output), f"{name} has an output before an input."
 
     @jax.custom_batching.sequential_vmap  # jax-triton has no batching rule.
     def run(inputs: Mapping[str, Any]) -> Any:
@@ -52,6 +58,7 @@ def launch(
             label=name,
             kernel=body,
             out_type=tuple(outputs),
+            input_output_aliases={0: 0} if in_place else {},
             grid=blocks,
             name=name,
             num_warps=warps,
@@ -63,3 +70,14 @@ def launch(
         return vary_like(results, inputs)
 
     return run(dict(inputs))
+
+
+def launch_by_name(
+    body: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], **options: Any
+) -> dict[str, Any]:
+    """`launch` with named outputs. Parameters in neither mapping are None, and so in the result."""
+    names = [parameter.name for parameter in body.params if not parameter.is_constexpr]
+    absent = dict.fromkeys(name for name in names if name not in inputs and name not in outputs)
+    written = [name for name in names if name in outputs]
+    results = launch(body, {**inputs, **absent}, [outputs[name] for name in written], **options)
+    return absent | dict(zip(written, results, strict=True))

@@ -5,18 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax.typing import DTypeLike
 
 from moe_jax._backends.triton.kernels.formula import evaluate, trace
-from moe_jax._backends.triton.kernels.indices import both, in_matrix
+from moe_jax._backends.triton.kernels.indices import both, cut, in_matrix, is_below
 from moe_jax._backends.triton.kernels.launch import kernel
 from moe_jax._backends.triton.kernels.loop import multiply
 from moe_jax._backends.triton.kernels.operands import launch_matmul
 from moe_jax._backends.triton.kernels.tile import Tile, find_tile, place_of_block
 from moe_jax._backends.triton.tactics import TritonTactic
 from pallas_kernels.contract import Elementwise, Gpu, Operands, Rows, shaped
+
+_PIECE = tl.constexpr(32)  # Columns.
 
 
 @functools.partial(
@@ -34,18 +37,22 @@ def tiled_matmul(
 ) -> Rows:
     """Returns `activation(*(rows @ w[expert] + bias[expert] for each matrix w))` for every tile.
 
-    Dense weights have `x`'s dtype, and so by default has the result. Its padding rows are
-    undefined. `precision` is for float32 operands, as `tl.dot` names it.
+    Dense weights are widened to `x`'s dtype, unless both have 8 bits. By default the result has
+    that dtype. Its padding rows are undefined.
+    `precision` is for float32 operands, as `tl.dot` names it.
     """
 
     def epilogue(*products: jax.Array) -> list[jax.Array]:
         return [products[0] if activation is None else activation(*products)]
 
     options = {"gpu": gpu, "precision": precision, "name": name}
-    return Rows(*_run(operands, epilogue, dtype or operands.x.dtype, tactic, options))
+    return Rows(*_run(operands, epilogue, [dtype or operands.x.dtype], tactic, options))
 
 
-@functools.partial(jax.jit, static_argnames=("tactic", "gpu", "precision", "activation", "to_save"))
+@functools.partial(
+    jax.jit,
+    static_argnames=("tactic", "gpu", "precision", "activation", "to_save", "dtype", "saved_dtype"),
+)
 def matmul_and_save(
     operands: Operands,
     *,
@@ -54,31 +61,33 @@ def matmul_and_save(
     precision: str,
     activation: Elementwise,
     to_save: Callable[..., Any] | None = None,
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """What `tiled_matmul` returns, and the activation's arguments.
+    dtype: DTypeLike | None = None,
+    saved_dtype: DTypeLike,
+) -> tuple[Rows, tuple[jax.Array, ...]]:
+    """What `tiled_matmul` returns, and the activation's arguments in `saved_dtype`.
 
     `to_save` adjusts the arguments if they are rounded to 16 bits.
     """
-    adjust = to_save if operands.x.dtype.itemsize == 2 else None
+    adjust = to_save if jnp.dtype(saved_dtype).itemsize == 2 else None
 
     def epilogue(*products: jax.Array) -> list[jax.Array]:
         return [activation(*products), *(products if adjust is None else adjust(*products))]
 
     options = {"gpu": gpu, "precision": precision, "name": "moe_up"}
-    result, *arguments = _run(operands, epilogue, operands.x.dtype, tactic, options)
-    return result, tuple(arguments)
+    dtypes = [dtype or operands.x.dtype, *(saved_dtype for _ in operands.weights)]
+    result, *arguments = _run(operands, epilogue, dtypes, tactic, options)
+    return Rows(result), tuple(arguments)
 
 
 def _run(
     operands: Operands,
     epilogue: Callable[..., list[jax.Array]],
-    dtype: DTypeLike,
+    dtypes: list[DTypeLike],
     tactic: TritonTactic,
     options: dict[str, Any],
 ) -> tuple[jax.Array, ...]:
     formula = trace(epilogue, len(operands.weights))
     inputs = {
-        "x_scales": operands.x_scales,
         "group_starts": operands.group_starts,
         "first_bias": operands.biases[0],
         "second_bias": operands.biases[1] if len(operands.weights) == 2 else None,
@@ -86,7 +95,7 @@ def _run(
     inputs |= dict.fromkeys(["first_saved", "second_saved"][len(formula.results) - 1 :])
     if operands.group_starts is not None:
         options |= {"end_row": len(operands.x), "groups": len(operands.group_starts) - 1}
-    outputs = (shaped(operands.output_shape(tactic.tile_rows), dtype),) * len(formula.results)
+    outputs = tuple(shaped(operands.output_shape(tactic.tile_rows), dtype) for dtype in dtypes)
     return launch_matmul(
         _matmul, operands, inputs, outputs, tactic=tactic, formula=formula, **options
     )
@@ -95,10 +104,10 @@ def _run(
 @kernel
 def _matmul(
     terms: tl.tuple,
+    adapters: "tl.tuple | None",
     table: tl.tuple,
     gather: "tl.tensor | None",
     row_scales: "tl.tensor | None",
-    x_scales: "tl.tensor | None",
     group_starts: "tl.tensor | None",
     first_bias: "tl.tensor | None",
     second_bias: "tl.tensor | None",
@@ -113,26 +122,29 @@ def _matmul(
 ) -> None:
     row_tile, column_tile = place_of_block(static)
     if group_starts is not None:
+        _zero_rows(out, 0, tl.load(group_starts), row_tile, column_tile, static)
         _zero_rows(out, tl.load(group_starts + groups), end_row, row_tile, column_tile, static)
     live_tiles = table[0]
     if row_tile >= tl.load(live_tiles):
         return
     tile = find_tile(row_tile, column_tile, table, gather, group_starts, static)
-    products = multiply(terms, x_scales, tile, static)
+    products = multiply(terms, adapters, tile, static)
 
-    arguments: tl.tuple = (_scale_and_shift(products[0], row_scales, first_bias, tile, static),)
+    # The widest float32 tiles would spill registers if they were finished all at once.
+    width: tl.constexpr = _PIECE if static.rounds_first else static.tile_columns
+    first = cut(_scale_and_shift(products[0], row_scales, first_bias, tile, static), width)
     if len(products) == 2:
-        arguments = arguments + (
-            _scale_and_shift(products[1], row_scales, second_bias, tile, static),
-        )
-    results = evaluate(formula, arguments)
-    offsets = in_matrix(tile.rows, tile.columns, static.columns)
-    is_inside = both(tile.is_row, tile.is_column)
-    tl.store(out + offsets, results[0], is_inside)
-    if first_saved is not None:
-        tl.store(first_saved + offsets, results[1], is_inside)
-    if second_saved is not None:
-        tl.store(second_saved + offsets, results[2], is_inside)
+        second = cut(_scale_and_shift(products[1], row_scales, second_bias, tile, static), width)
+    for i in tl.static_range(len(first)):
+        results = evaluate(formula, (first[i], second[i]) if len(products) == 2 else (first[i],))
+        columns = tile.first_column + i * width + tl.arange(0, width)
+        offsets = in_matrix(tile.rows, columns, static.columns)
+        is_inside = both(tile.is_row, is_below(columns, static.columns, static.tile_columns))
+        tl.store(out + offsets, results[0], is_inside)
+        if first_saved is not None:
+            tl.store(first_saved + offsets, results[1], is_inside)
+        if second_saved is not None:
+            tl.store(second_saved + offsets, results[2], is_inside)
 
 
 @triton.jit
@@ -154,8 +166,8 @@ def _scale_and_shift(
 @triton.jit
 def _zero_rows(
     out: tl.tensor,
-    first_row: tl.tensor,
-    end_row: tl.constexpr,
+    first_row: "tl.tensor | int",
+    end_row: "tl.tensor | int",
     row_tile: tl.tensor,
     column_tile: tl.tensor,
     static: tl.constexpr,
@@ -164,4 +176,4 @@ def _zero_rows(
     rows = first_row + row_tile.to(tl.int64) * static.tile_rows + tl.arange(0, static.tile_rows)
     columns = column_tile * static.tile_columns + tl.arange(0, static.tile_columns)
     is_inside = both(rows < end_row, columns < static.columns)
-    tl.store(out + in_matrix(rows, columns, static.columns), 0.0, is_inside)
+    tl.store(out + in_matrix(rows, columns, static.columns), 0, is_inside)

@@ -1,27 +1,49 @@
 """A grouped matmul's operands as a kernel takes them: pointers, and constants about them."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import triton
+import triton.language as tl
 
 from moe_jax._backends.triton.kernels.launch import launch
+from moe_jax._backends.triton.kernels.tf32 import round_to_tf32
 from moe_jax._backends.triton.tactics import TritonTactic
-from pallas_kernels.contract import Gpu, Operands, Quantized, Transposed
+from pallas_kernels.contract import E4M3, Gpu, LowRank, Operands, Transposed
+
+_RANK_STEP_BYTES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    """The shape of a `LowRank`."""
+
+    size: int = 0  # R, or 0 for no adapter.
+    depth: int = 0  # Of a step.
+    first: int = 0
+    row_width: int = 0
+    place: int = 0  # Of its rows among all the adapters' arrays. Its matrices come next.
 
 
 @dataclasses.dataclass(frozen=True)
 class Static:
     """All that is known about a matmul when it is compiled."""
 
-    inputs: int  # K. For fp8, with the zeros that fill its last block.
+    inputs: int  # K. For fp8 weights, with the zeros that fill its last block.
+    row_width: int  # Of `x`. For fp8 rows, likewise.
     columns: int  # N.
-    kind: str  # "transposed", or a `Coding`'s kind.
+    kind: str  # A `Coding`'s.
+    is_transposed: bool
     bits: int  # Of a packed code.
     block_depth: int  # Inputs in a block of them.
     group: int  # Inputs that share a scale, or 0 if all do.
     per_column: bool  # Whether fp8 has a scale for each.
+    to_fp8: bool  # Whether packed codes are decoded to e4m3.
+    is_e4m3: bool  # Whether dense weights are.
+    sums: Any  # Their Triton type.
     precision: str  # Of float32 products, as `tl.dot` names it.
     has_fp8: bool
     tile_rows: int
@@ -29,6 +51,20 @@ class Static:
     depth: int
     band_tiles: int
     swap: bool
+    rounds_first: bool
+    ranks: tuple[Rank, ...]  # Of each matrix's adapter.
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        return (self.kind == "fp8" or self.to_fp8) and not self.is_transposed
+
+    @property
+    def stored(self) -> "Static":
+        """For transposed weights: the matmul that would read the same pieces as they are stored."""
+        sides = {"inputs": self.columns, "columns": self.inputs}
+        piece = {"depth": self.tile_columns, "tile_columns": self.depth}
+        changes: dict[str, Any] = sides | piece
+        return dataclasses.replace(self, is_transposed=False, **changes)
 
 
 def launch_matmul(
@@ -43,14 +79,22 @@ def launch_matmul(
     **options: Any,
 ) -> Any:
     """Launches a block for each tile of each column of tiles."""
+    adapters = (*operands.adapters, None, None)[: len(operands.weights)]
+    first, row_width = operands.weights[0], operands.x.shape[1]
+    to_fp8 = operands.coding.to_fp8 and not isinstance(first, Transposed)
     static = Static(
-        inputs=operands.x.shape[1],
+        inputs=first.inputs if to_fp8 else row_width,
+        row_width=row_width,
         columns=operands.columns,
-        kind="transposed" if isinstance(operands.weights[0], Transposed) else operands.coding.kind,
+        kind=operands.coding.kind,
+        is_transposed=isinstance(first, Transposed),
         bits=operands.coding.bits,
         block_depth=operands.coding.block_depth,
         group=operands.coding.group or 0,
         per_column=operands.coding.per_column,
+        to_fp8=to_fp8,
+        is_e4m3=_arrays_of(first)[0].dtype == E4M3,
+        sums=tl.int32 if operands.x.dtype == jnp.int8 else tl.float32,
         precision=precision,
         has_fp8=gpu.has_fp8,
         tile_rows=tactic.tile_rows,
@@ -58,9 +102,19 @@ def launch_matmul(
         depth=tactic.depth,
         band_tiles=tactic.band_tiles,
         swap=tactic.swap,
+        rounds_first=tactic.rounds_first,
+        ranks=tuple(_rank_of(a, len(_arrays_of(adapters[:i]))) for i, a in enumerate(adapters)),
     )
+    terms = operands.terms
+    if tactic.rounds_first:
+        table: Any = None if operands.copies_rows else operands.table
+        terms = [term._replace(x=round_to_tf32(term.x, table, gpu)) for term in terms]
     inputs = {
-        "terms": tuple((term.x, tuple(map(_arrays_of, term.weights))) for term in operands.terms),
+        "terms": tuple(
+            (_arrays_of((term.x, term.x_scales)), tuple(map(_arrays_of, term.weights)))
+            for term in terms
+        ),
+        "adapters": _arrays_of(adapters) or None,
         "table": tuple(jax.tree.leaves(operands.table)),
         "gather": operands.gather,
         "row_scales": operands.row_scales,
@@ -78,6 +132,13 @@ def launch_matmul(
     )
 
 
-def _arrays_of(w: Any) -> tuple[jax.Array, ...]:
-    """The matrices; or the codes, the scales, and any zero points or global scale."""
-    return tuple(jax.tree.leaves(w)) if isinstance(w, Quantized | Transposed) else (w,)
+def _arrays_of(tree: Any) -> tuple[jax.Array, ...]:
+    """Of `Quantized`: the codes, the scales, and any zero points or global scale."""
+    return tuple(jax.tree.leaves(tree))
+
+
+def _rank_of(adapter: LowRank | None, place: int) -> Rank:
+    if adapter is None:
+        return Rank()
+    size, deepest = adapter.matrices.shape[2], _RANK_STEP_BYTES // adapter.rows.dtype.itemsize
+    return Rank(size, math.gcd(size, deepest), adapter.first, adapter.rows.shape[1], place)

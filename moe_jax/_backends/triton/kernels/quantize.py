@@ -79,8 +79,8 @@ def _quantize(
         largest = tl.zeros((piece // span, 1), tl.float32)
         for first in range(0, depth, piece):
             values = tl.load(x + first + offsets, first + offsets < depth, 0.0).to(tl.float32)
-            largest = tl.maximum(largest, _largest(values, 1), tl.PropagateNan.ALL)
-        scales = _scales(_largest(largest, 0), rule)
+            largest = tl.maximum(largest, largest_along(values, 1), tl.PropagateNan.ALL)
+        scales = scales_for(largest_along(largest, 0), rule)
         tl.store(out_scales + row + tl.zeros((1, 1), tl.int32), scales)
 
     for first in range(0, padded, piece):
@@ -90,21 +90,21 @@ def _quantize(
             tl.store(out + row * depth + columns, _round_mx(values), columns < depth)
         else:
             if rule != "row":
-                scales = _scales(_largest(values, 1), rule)
+                scales = scales_for(largest_along(values, 1), rule)
                 places = (row * padded + first + starts) // span
                 tl.store(out_scales + places, scales, first + starts < padded)
-            codes = encode_e4m3(values / scales)
+            codes = encode_e4m3(values / scales, True)
             tl.store(as_bytes(out) + row * padded + columns, codes, columns < padded)
 
 
 @triton.jit
-def _largest(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+def largest_along(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """The largest magnitudes. Compared as integers, a NaN wins rather than being passed over."""
     return float_of(tl.max(bits_of(values) & MAGNITUDE, axis, keep_dims=True))
 
 
 @triton.jit
-def _scales(largest: tl.tensor, rule: tl.constexpr) -> tl.tensor:
+def scales_for(largest: tl.tensor, rule: tl.constexpr) -> tl.tensor:
     if rule == "block_up":
         # 448 is 1.75 · 2⁸, so only a mantissa above 1.75 carries into the next power.
         powers = binade(float_of(bits_of(largest) + 0x1FFFFF)) * 2.0**-8
@@ -119,7 +119,7 @@ def _scales(largest: tl.tensor, rule: tl.constexpr) -> tl.tensor:
 def _round_mx(values: tl.tensor) -> tl.tensor:
     """What the values' e4m3 codes stand for, with a power of two for each span."""
     # The largest lands in e4m3's top binade, which ends at 1.75. The lowest is 14 further down.
-    top = binade(_largest(values, 1))
+    top = binade(largest_along(values, 1))
     clipped = tl.minimum(values, 1.75 * top, tl.PropagateNan.ALL)
     clipped = tl.maximum(clipped, -1.75 * top, tl.PropagateNan.ALL)
     # Adding this leaves a value just three of float32's 23 mantissa bits.

@@ -39,6 +39,16 @@ def place_of_block(static: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def is_live_row(
+    row_tile: tl.tensor, offsets: tl.tensor, table: tl.tuple, tile_rows: tl.constexpr
+) -> tl.tensor:
+    """Whether the rows at these `offsets` in a live tile are not padding."""
+    first_tiles, expert_rows = table[2], table[3]
+    in_expert = (row_tile - tl.load(first_tiles + row_tile)) * tile_rows + offsets
+    return in_expert < tl.load(expert_rows + row_tile)
+
+
+@triton.jit
 def find_tile(
     row_tile: tl.tensor,
     column_tile: tl.tensor,
@@ -48,16 +58,16 @@ def find_tile(
     static: tl.constexpr,
 ) -> Tile:
     """`row_tile` must be live."""
-    _, experts, first_tiles, expert_rows = table
+    experts, first_tiles = table[1], table[2]
     expert, offsets = tl.load(experts + row_tile), tl.arange(0, static.tile_rows)
-    in_expert = (row_tile - tl.load(first_tiles + row_tile)) * static.tile_rows + offsets
     if group_starts is None:
         rows = row_tile * static.tile_rows + offsets
     else:
+        in_expert = (row_tile - tl.load(first_tiles + row_tile)) * static.tile_rows + offsets
         rows = tl.load(group_starts + expert) + in_expert
     # Padding's entries are undefined, but masking this load would make it wait for the table.
     sources = rows if gather is None else tl.load(gather + rows)
-    is_row = in_expert < tl.load(expert_rows + row_tile)
+    is_row = is_live_row(row_tile, offsets, table, static.tile_rows)
 
     first_column = column_tile * static.tile_columns
     columns = first_column + tl.arange(0, static.tile_columns)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,11 +29,11 @@ class MainLoop(abc.ABC):
     ring: Ring
     x_smem: Ref  # [stages, parts, tile_rows, 128 bytes]; the parts lie side by side in `x`.
     weights_smem: Any  # References, in the shape of what `weights_scratch` returned.
-    staging_smem: Ref
+    staging_smem: dict[str, Ref]
 
     @staticmethod
     def prepare(operands: Operands) -> Operands:
-        """Reshapes arrays before the launch. No data moves."""
+        """Reshapes arrays before the launch."""
         return operands
 
     @staticmethod
@@ -57,7 +58,7 @@ class MainLoop(abc.ABC):
         """
 
     @classmethod
-    def scratch(cls, operands: Operands, tactic: HopperTactic, out_dtype: Any) -> dict[str, Any]:
+    def scratch(cls, operands: Operands, tactic: HopperTactic, out_dtypes: Any) -> dict[str, Any]:
         dtype, weights = operands.x.dtype, cls.weights_scratch(operands, tactic)
         width = SWIZZLE_BYTES // dtype.itemsize
         parts = tactic.depth // width
@@ -65,11 +66,11 @@ class MainLoop(abc.ABC):
         assert parts == 1 or operands.x.shape[1] > width
         x_shape = tactic.stages, parts, tactic.tile_rows, width
         copies = cls.copies_per_buffer(operands, tactic) * len(jax.tree.leaves(weights))
-        copies += 1 if operands.copies_rows else parts
+        copies += 1 if operands.copies_rows else parts * tactic.row_shares
         return {
             "x_smem": plgpu.SMEM(x_shape, dtype, transforms=row_tiling(dtype)),
             "weights_smem": weights,
-            "staging_smem": Staging.scratch(tactic, out_dtype),
+            "staging_smem": Staging.scratch(tactic, out_dtypes),
             "barriers": Ring.barriers(tactic.stages, copies, tactic.consumers),
         }
 
@@ -90,6 +91,11 @@ class MainLoop(abc.ABC):
         """`steps`, and any that serve the epilogue."""
         return self.steps
 
+    @property
+    def missing_copies(self) -> int:
+        """How many more copies the steps that serve the epilogue have."""
+        return 0
+
     def source_rows(self, tile: Tile, offsets: jax.Array, layout: Layout) -> jax.Array:
         """The rows of `x` that these rows of `tile` read, or `NOWHERE` for padding."""
         gather, starts = self.operands.gather, self.operands.group_starts
@@ -102,6 +108,20 @@ class MainLoop(abc.ABC):
         else:
             rows = tile.row + offsets
         return jnp.where(offsets < tile.live_rows, rows, NOWHERE)
+
+    def shares(self, tile: Tile) -> list[tuple[Tile, Any]]:
+        """Each consumer's rows, unless they all have the same; and where those lie in a stage."""
+        height = self.tactic.consumer_rows
+        return [
+            (tile.skip(i * height), pl.ds(i * height, height))
+            for i in range(self.tactic.row_shares)
+        ]
+
+    def rows_in(self, gmem: Ref, share: Tile) -> Any:
+        return pl.ds(
+            share.row_in(gmem) if self.tactic.row_shares > 1 else share.row,
+            self.tactic.consumer_rows,
+        )
 
     def outlet(self, first_step: jax.Array, consumer: jax.Array) -> Any:
         """What a consumer's epilogue sends a tile's results through."""
@@ -119,8 +139,10 @@ class MainLoop(abc.ABC):
         rows = None
         if self.operands.copies_rows:
             rows = self.source_rows(tile, *ptx.row_offsets(height))
+        # The compiler would unroll a short loop, and spill the rows' addresses.
+        is_short = rows is not None and 1 < self.steps <= 4
 
-        @pl.loop(0, self.steps)
+        @pl.loop(0, lax.optimization_barrier(jnp.int32(self.steps)) if is_short else self.steps)
         def _(i: jax.Array) -> None:
             step, offset = first_step + i, (self.skipped_steps + i) * self.tactic.depth
             stage = self.ring.stage(step)
@@ -130,9 +152,9 @@ class MainLoop(abc.ABC):
                 # Kept addresses make packed weights' steps faster, but fp8's slower.
                 keeps_addresses = self.operands.coding.is_packed
                 gathered = x_gmem, rows, offset, self.x_smem.at[stage], keeps_addresses
-                self.ring.fill(step, copies, gathered, streamed)
+                self.ring.fill(step, copies, gathered, streamed, self.missing_copies)
                 return
-            for part in range(parts):
-                source = x_gmem.at[pl.ds(tile.row, height), pl.ds(offset + part * width, width)]
-                copies.append((source, self.x_smem.at[stage, part]))
+            for part, (share, rows_smem) in itertools.product(range(parts), self.shares(tile)):
+                source = x_gmem.at[self.rows_in(x_gmem, share), pl.ds(offset + part * width, width)]
+                copies.append((source, self.x_smem.at[stage, part, rows_smem]))
             self.ring.fill(step, copies, streamed=streamed)

@@ -89,20 +89,32 @@ class TransposedLoop(MainLoop):
 
     @staticmethod
     def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
-        assert (len(operands.weights), tactic.depth, tactic.swap) == (1, CHUNK, False)
+        assert (len(operands.weights), tactic.depth) == (1, CHUNK)
         shape = tactic.stages, tactic.tile_columns, CHUNK
         return plgpu.SMEM(shape, operands.x.dtype, transforms=ROW_TILING)
+
+    @staticmethod
+    def copies(operands: Operands) -> int:
+        """Of the weights, in each step."""
+        return 1
 
     def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         (weights,), columns = self.operands.weights, pl.ds(tile.column, self.tactic.tile_columns)
         source = weights.matrices.at[tile.expert, columns, pl.ds(offset, CHUNK)]
-        yield source, self.weights_smem.at[stage]
+        yield source, self.weights_smem.at[stage, : self.tactic.tile_columns]
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
-        def start(total: jax.Array, stage: jax.Array, rows: Any) -> jax.Array:
-            x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
-            weights_smem = self.weights_smem.at[stage, : self.tactic.tile_columns]
-            return ptx.wgmma(total, x, ptx.Shared(weights_smem, ROW_TILING).T)
+        tactic, width = self.tactic, self.tactic.consumer_columns
 
-        shape, rows = (CHUNK, self.tactic.tile_columns), pl.ds(consumer * CHUNK, CHUNK)
-        return chunks_of(self.ring.accumulate(first_step, self.steps, shape, [rows], start), axis=1)
+        def start(total: jax.Array, stage: jax.Array, _: None) -> jax.Array:
+            x_smem = self.x_smem.at[stage, 0]
+            weights_smem = self.weights_smem.at[stage, : tactic.tile_columns]
+            if tactic.swap:
+                tall, wide = weights_smem.at[pl.ds(consumer * width, width)], x_smem
+            else:
+                tall, wide = x_smem.at[pl.ds(consumer * CHUNK, CHUNK)], weights_smem
+            return ptx.wgmma(total, ptx.Shared(tall, ROW_TILING), ptx.Shared(wide, ROW_TILING).T)
+
+        shape = (width, tactic.tile_rows) if tactic.swap else (CHUNK, width)
+        totals = self.ring.accumulate(first_step, self.steps, shape, [None], start)
+        return chunks_of(totals, axis=0 if tactic.swap else 1)

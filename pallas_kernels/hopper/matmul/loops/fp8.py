@@ -1,9 +1,10 @@
-"""fp8 weights and rows, on the fp8 tensor cores.
+"""8-bit weights and rows, on the 8-bit tensor cores.
 
 Each step of 128 inputs starts a fresh sum, which is then scaled and added to the total in float32.
 That applies the block scales, and keeps the tensor cores' short accumulator from losing bits.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.contract import FP8_BLOCK, Operands, Ref
+from pallas_kernels.contract import FP8_BLOCK, Operands, Ref, Transposed
 from pallas_kernels.hopper import ptx
 from pallas_kernels.hopper.common import PER_ROW, WARPGROUP, along, full, iota, row_tiling, strided
 from pallas_kernels.hopper.matmul.epilogue import chunks_of
@@ -40,7 +41,7 @@ class Fp8Loop(MainLoop):
     def load(self, first_step: jax.Array, tile: Tile) -> None:
         """Also fetches the weights' scales, which steps bound by arithmetic would wait for."""
         if self.tactic.consumers == 2 and not self.operands.coding.per_column:
-            for weights in self.operands.weights:
+            for weights in (w for term in self.operands.terms for w in term.weights):
                 for column in range(0, self.tactic.tile_columns, FP8_BLOCK):
                     across = lax.div(tile.column + column, jnp.int32(FP8_BLOCK))
                     at = tile.expert, iota(WARPGROUP), _clamp(across, weights.scales, 2)
@@ -48,6 +49,16 @@ class Fp8Loop(MainLoop):
         super().load(first_step, tile)
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        terms, columns = self.operands.terms, self.tactic.tile_columns
+        zeros = full((CHUNK, min(FP8_BLOCK, columns)), jnp.float32(0), plgpu.Layout.WGMMA)
+        sums = [zeros] * (len(self.operands.weights) * pl.cdiv(columns, FP8_BLOCK)), zeros
+        for i, term in enumerate(terms):
+            loop = dataclasses.replace(self, operands=term)
+            sums = loop._add_term(first_step + i * loop.steps, tile, consumer, sums)
+        return chunks_of(sums[0], axis=1)
+
+    def _add_term(self, first_step: jax.Array, tile: Tile, consumer: jax.Array, sums: Any) -> Any:
+        """`sums` has a total for each span of columns, and the registers of a step's product."""
         operands, tile_columns = self.operands, self.tactic.tile_columns
         width = min(FP8_BLOCK, tile_columns)
         spans = [
@@ -79,16 +90,54 @@ class Fp8Loop(MainLoop):
             x_smem = self.x_smem.at[stage, 0, pl.ds(consumer * CHUNK, CHUNK)]
             for j, (i, column) in enumerate(spans):
                 weights_smem = self.weights_smem.at[stage, i, pl.ds(column, width)]
-                product = ptx.fp8_product(product, x_smem, weights_smem)
+                product = ptx.byte_product(product, x_smem, weights_smem)
                 if j == len(spans) - 1:
                     self.ring.release(first_step + step)
                 totals[j] += product * along(factors[j], product.shape, 0)
             return totals, product, next_scales
 
-        zeros = [full((CHUNK, width), jnp.float32(0), plgpu.Layout.WGMMA) for _ in spans]
-        totals, _, _ = lax.fori_loop(
-            0, self.steps, accumulate, (zeros, zeros[0], scales_of(jnp.int32(0)))
-        )
+        return lax.fori_loop(0, self.steps, accumulate, (*sums, scales_of(jnp.int32(0))))[:2]
+
+
+class ByteLoop(MainLoop):
+    """Plain int8 or fp8 operands, which have no scales."""
+
+    @staticmethod
+    def prepare(operands: Operands) -> Operands:
+        """wgmma cannot turn 8-bit operands, so [K, N] matrices alone take a pass through memory."""
+        (weights,) = operands.weights
+        is_turned = isinstance(weights, Transposed)
+        return operands if is_turned else operands._replace(weights=(Transposed(weights.mT),))
+
+    @staticmethod
+    def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
+        assert (tactic.depth, tactic.swap, tactic.split_k) == (FP8_BLOCK, False, 1)
+        dtype, shape = operands.weights[0].matrices.dtype, (tactic.tile_columns, FP8_BLOCK)
+        return plgpu.SMEM((tactic.stages, *shape), dtype, transforms=row_tiling(dtype))
+
+    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
+        (weights,), columns = self.operands.weights, pl.ds(tile.column, self.tactic.tile_columns)
+        source = weights.matrices.at[tile.expert, columns, pl.ds(offset, FP8_BLOCK)]
+        yield source, self.weights_smem.at[stage]
+
+    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
+        width = min(FP8_BLOCK, self.tactic.tile_columns)
+        spans = [pl.ds(start, width) for start in range(0, self.tactic.tile_columns, width)]
+        zero = jnp.int32(0) if self.x_smem.dtype == jnp.int8 else jnp.float32(0)
+        zeros = full((CHUNK, width), zero, plgpu.Layout.WGMMA)
+
+        def accumulate(step: jax.Array, sums: Any) -> Any:
+            (totals, product), stage = sums, self.ring.acquire(step)
+            x_smem = self.x_smem.at[stage, 0, pl.ds(consumer * CHUNK, CHUNK)]
+            for j, span in enumerate(spans):
+                product = ptx.byte_product(product, x_smem, self.weights_smem.at[stage, span])
+                if j == len(spans) - 1:
+                    self.ring.release(step)
+                totals[j] += product
+            return totals, product
+
+        sums = [zeros] * len(spans), zeros
+        totals, _ = lax.fori_loop(first_step, first_step + self.steps, accumulate, sums)
         return chunks_of(totals, axis=1)
 
 

@@ -21,8 +21,12 @@ from pallas_kernels.hopper.matmul.schedule import Tile
 from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 
 # TMA is slow on short runs, so it sees the words of this many columns as one, the longest it takes.
-_RUN_COLUMNS = 32
-_RUN_WORDS = _RUN_COLUMNS * WORDS
+RUN_COLUMNS = 32
+_RUN_WORDS = RUN_COLUMNS * WORDS
+
+
+def in_runs(w: Quantized) -> Quantized:
+    return dataclasses.replace(w, codes=w.codes.reshape(*w.codes.shape[:2], -1, _RUN_WORDS))
 
 
 def _per_group(weights: Quantized) -> dict[str, Ref]:
@@ -34,9 +38,6 @@ def _per_group(weights: Quantized) -> dict[str, Ref]:
 class PackedLoop(MainLoop):
     @staticmethod
     def prepare(operands: Operands) -> Operands:
-        def in_runs(w: Quantized) -> Quantized:
-            return dataclasses.replace(w, codes=w.codes.reshape(*w.codes.shape[:2], -1, _RUN_WORDS))
-
         return operands._replace(weights=tuple(map(in_runs, operands.weights)))
 
     @staticmethod
@@ -44,7 +45,7 @@ class PackedLoop(MainLoop):
         assert tactic.swap
         coding, each = operands.coding, (tactic.stages, len(operands.weights))
         blocks, groups = tactic.depth // coding.block_depth, coding.groups_in(tactic.depth)
-        runs = tactic.tile_columns // _RUN_COLUMNS
+        runs = tactic.tile_columns // RUN_COLUMNS
         return {"codes": plgpu.SMEM((*each, blocks, runs, _RUN_WORDS), jnp.uint32)} | {
             name: plgpu.SMEM((*each, groups, tactic.tile_columns), array.dtype)
             for name, array in _per_group(operands.weights[0]).items()
@@ -53,7 +54,7 @@ class PackedLoop(MainLoop):
     def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
         for i, weights in enumerate(self.operands.weights):
             # Each array, with the inputs and the columns that one of its entries covers.
-            arrays = [("codes", weights.codes, weights.coding.block_depth, _RUN_COLUMNS)]
+            arrays = [("codes", weights.codes, weights.coding.block_depth, RUN_COLUMNS)]
             arrays += [(*item, weights.coding.group, 1) for item in _per_group(weights).items()]
             for name, source, inputs, columns in arrays:
                 target = self.weights_smem[name].at[stage, i]
@@ -105,10 +106,10 @@ class PackedLoop(MainLoop):
 
     def _decode(
         self, stage: jax.Array, depth: int, i: int, column: jax.Array
-    ) -> Iterator[list[jax.Array]]:
+    ) -> Iterator[jax.Array]:
         """Reads 64 columns of matrix i from a stage, and yields their weights, 64 inputs a time."""
         smem = {name: buffer.at[stage, i] for name, buffer in self.weights_smem.items()}
-        runs = pl.ds(lax.div(column, jnp.int32(_RUN_COLUMNS)), CHUNK // _RUN_COLUMNS)
+        runs = pl.ds(lax.div(column, jnp.int32(RUN_COLUMNS)), CHUNK // RUN_COLUMNS)
 
         def words_of(block: int) -> jax.Array:
             return ptx.load_words(smem["codes"].at[block, runs], (CHUNK, WORDS))

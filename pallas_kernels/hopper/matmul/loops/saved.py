@@ -5,7 +5,7 @@ consumers overwrite those with their results, and store them from there.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,9 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.contract import Operands, Ref
 from pallas_kernels.hopper.common import ROW_TILING
+from pallas_kernels.hopper.matmul.loops.decoding import DecodingLoop
 from pallas_kernels.hopper.matmul.loops.dense import TransposedLoop
-from pallas_kernels.hopper.matmul.ring import Copy
+from pallas_kernels.hopper.matmul.ring import Ring
 from pallas_kernels.hopper.matmul.schedule import Tile
+from pallas_kernels.hopper.matmul.store import send_chunk
 from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 
 
@@ -27,21 +29,18 @@ class SavedLoop(TransposedLoop):
         height = max(tactic.tile_columns, len(operands.saved) * tactic.tile_rows)
         return plgpu.SMEM((tactic.stages, height, CHUNK), operands.x.dtype, transforms=ROW_TILING)
 
-    @staticmethod
-    def copies_per_buffer(operands: Operands, tactic: HopperTactic) -> int:
-        return len(operands.saved)
-
     @classmethod
-    def scratch(cls, operands: Operands, tactic: HopperTactic, out_dtype: Any) -> dict[str, Any]:
-        return super().scratch(operands, tactic, out_dtype) | {"staging_smem": None}
+    def scratch(cls, operands: Operands, tactic: HopperTactic, out_dtypes: Any) -> dict[str, Any]:
+        scratch = super().scratch(operands, tactic, out_dtypes)
+        copies = max(cls.copies(operands), len(operands.saved) * tactic.row_shares) + 1
+        barriers = Ring.barriers(tactic.stages, copies, tactic.consumers)
+        return scratch | {"staging_smem": None, "barriers": barriers}
 
-    def weight_copies(self, tile: Tile, offset: jax.Array, stage: jax.Array) -> Iterator[Copy]:
-        """In as many pieces as a later step has, since a barrier counts the copies."""
-        (weights,), width = self.operands.weights, self.tactic.tile_columns
-        piece = width // len(self.operands.saved)
-        for first in range(0, width, piece):
-            at = tile.expert, pl.ds(tile.column + first, piece), pl.ds(offset, CHUNK)
-            yield weights.matrices.at[at], self.weights_smem.at[stage, pl.ds(first, piece)]
+    @property
+    def missing_copies(self) -> int:
+        return max(
+            0, len(self.operands.saved) * self.tactic.row_shares - self.copies(self.operands)
+        )
 
     @property
     def ring_steps(self) -> int:
@@ -57,12 +56,16 @@ class SavedLoop(TransposedLoop):
         def _(i: jax.Array) -> None:
             step = first_step + self.steps + i
             stage = self.ring.stage(step)
-            at = pl.ds(tile.row, height), pl.ds(tile.column + i * CHUNK, CHUNK)
+            columns = pl.ds(tile.column + i * CHUNK, CHUNK)
             tiles = [
-                (saved_gmem.at[at], self.weights_smem.at[stage, pl.ds(j * height, height)])
-                for j, saved_gmem in enumerate(self.operands.saved)
+                (
+                    gmem.at[self.rows_in(gmem, share), columns],
+                    self.weights_smem.at[stage, pl.ds(j * height + rows.start, CHUNK)],
+                )
+                for j, gmem in enumerate(self.operands.saved)
+                for share, rows in self.shares(tile)
             ]
-            self.ring.fill(step, tiles)
+            self.ring.fill(step, tiles, missing=max(0, self.copies(self.operands) - len(tiles)))
 
     def outlet(self, first_step: jax.Array, consumer: jax.Array) -> Any:
         return functools.partial(self._rewrite_saved, first_step, consumer)
@@ -74,8 +77,12 @@ class SavedLoop(TransposedLoop):
         share: Tile,
         change: Callable[[int, list[jax.Array]], list[jax.Array]],
         outs_gmem: list[Ref],
+        afterwards: Callable[[int, list[Ref]], None],
     ) -> None:
-        """Stores `change(i, saved)` for each chunk i. It returns one array more than it takes."""
+        """Stores `change(i, saved)` for each chunk i. It returns one array more than it takes.
+
+        `afterwards` may read the buffers that hold those.
+        """
         own_rows, first_step = consumer * CHUNK, first_step + self.steps
         for i in range(count := self.tactic.tile_columns // CHUNK):
             # Otherwise every chunk's addresses are worked out ahead, and spill.
@@ -92,8 +99,12 @@ class SavedLoop(TransposedLoop):
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 self.ring.release(first_step + i - 1)
             plgpu.commit_smem()
-            at = pl.ds(share.row, CHUNK), pl.ds(share.column + i * CHUNK, CHUNK)
             for smem, out_gmem in zip(buffers_smem, outs_gmem, strict=True):
-                plgpu.copy_smem_to_gmem(smem, out_gmem.at[at])
+                send_chunk(smem, out_gmem, share.row_in(out_gmem), share.column + i * CHUNK)
+            afterwards(i, buffers_smem)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         self.ring.release(first_step + count - 1)
+
+
+class SavedDecodingLoop(SavedLoop, DecodingLoop):
+    """The weights are decoded into the buffers that later steps fill with the saved arguments."""
