@@ -1,5 +1,6 @@
 """What every command does with its arguments and its errors."""
 
+import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -48,6 +49,8 @@ def parse_flags(
 
 
 def run_command(main: Callable[[Sequence[str]], int]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII terminal has no µ.
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(main(sys.argv[1:]))
     except FileExistsError as error:  # Only `mkdir` raises it.

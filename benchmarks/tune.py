@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import moe_jax
 from benchmarks import _values as values
 from benchmarks._flags import Flag, parse_flags, run_command
-from benchmarks._problems import layer_flags
+from benchmarks._problems import devices, layer_flags
 from benchmarks._problems.layer import Entry
 from benchmarks._results import table
 from benchmarks._running import tuning
@@ -35,7 +35,9 @@ def main(argv: Sequence[str]) -> int:
     entries, points = [], layer_flags.points(options)
     values.require_size(len(points) * len(options.tokens or _BUCKETS))
     for point in points:
-        workload = layer_flags.workload_at(point, is_training=options.train)
+        workload = layer_flags.workload_at(
+            point, is_full_size=devices.has_gpu(), is_training=options.train
+        )
         name, ep, tp = point["preset"] or "", point["ep"], point["tp"]
         tokens = tuple(dict.fromkeys(math.ceil(count / ep) for count in options.tokens or ()))
         entries.append(Entry(workload, tokens or _BUCKETS, name, ep=ep, tp=tp, rank=0))

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-import moe_jax
 from benchmarks._flags import Options
 from benchmarks._peers.in_jax import Fused
 from benchmarks._problems import devices
@@ -24,7 +22,6 @@ MODULES = {"pytorch": "grouped_mm", "humming": "humming_gemm"}
 # Run as a folder, it imports nothing called `benchmarks`, and hides none of PyTorch's packages.
 _WORKER = Path(__file__).with_name("torch_worker")
 _SECONDS = 900
-_FP8_BLOCK = 128
 
 
 def run(
@@ -44,6 +41,7 @@ def run(
     settings = {
         "module": MODULES[name],
         "activation": workload.activation_name,
+        "format": workload.dtype_name,
         "train": workload.is_training,
         "device": "cuda" if devices.has_gpu() else "cpu",
         "cuda_graphs": options.cuda_graphs,
@@ -72,24 +70,6 @@ def run(
         return results["y"], timing
     gradients = Fused(*map(results.get, Fused._fields))
     return (results["y"], results["x"], results.get("weights"), gradients), timing
-
-
-def humming_operands(workload: Workload, experts: moe_jax.Experts) -> dict[str, np.ndarray]:
-    """The same codes, scales and biases, with outputs first. "in" joins gate and up."""
-    if workload.dtype_name not in ("fp8_block", "mxfp4") or workload.is_training:
-        raise NotSupportedError("it is run only for fp8_block and mxfp4, with no gradients")
-    is_ragged = workload.hidden % _FP8_BLOCK or workload.intermediate % _FP8_BLOCK
-    if workload.dtype_name == "fp8_block" and is_ragged:
-        raise NotSupportedError(f"it takes only whole blocks of {_FP8_BLOCK}")
-    arrays, inward = {}, ["gate", "up"] if workload.is_gated else ["up"]
-    for name, parts in ("in", inward), ("down", ["down"]):
-        matrices, biases = ([getattr(experts, f"{kind}_{p}") for p in parts] for kind in "wb")
-        codes = jnp.concatenate([instruments.plain_codes(w) for w in matrices], axis=1)
-        arrays[f"codes_{name}"] = np.asarray(codes)
-        arrays[f"scales_{name}"] = np.concatenate([np.asarray(w.scales).mT for w in matrices], 1)
-        if workload.has_bias:
-            arrays[f"b_{name}"] = np.concatenate(biases, axis=1)
-    return arrays
 
 
 def _bits(array: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,21 @@ type Route = tuple[jax.Array, jax.Array | None]
 
 PARTS = "up", "down", "layer"
 RULE = moe_jax.RoutingRule(normalize=True)
+_TOKEN_AXES = "data", "fsdp", "expert"
+
+
+@dataclasses.dataclass(frozen=True)
+class Module:
+    """What the whole `MoE` module has beyond its routed experts."""
+
+    shared: int = 0  # The shared expert's intermediate size.
+    param_dtype: str = ""  # Empty for the dtype of the tokens.
+    lora_rank: int = 0  # With adapters, only they are trained.
+    micro_batches: int = 1
+    blocks: int = 1  # Modules in a row, each with weights of its own.
+    scan: bool = False  # Whether those are stacked for `lax.scan`, rather than unrolled.
+    shared_format: str = ""  # The shared expert's weight format, if it has one.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # A model's others.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +53,9 @@ class Workload:
     has_bias: bool = False
     has_final_scale: bool = True  # Whether there are routing weights.
     seed: int = 0
+    compute_format: str = ""
+    batch_invariant: bool = False
+    module: Module | None = None  # None for `apply_experts` alone.
     parallel: moe_jax.Parallel | None = None
     # For one rank's share: tokens choose among `ranks` times as many experts as this rank has.
     ranks: int = 1
@@ -56,8 +75,26 @@ class Workload:
         return FORMATS.get(self.dtype_name)
 
     @property
+    def format_name(self) -> str:
+        """Of what the matmuls read."""
+        return self.compute_format or self.dtype_name
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether a format rounds weights that would otherwise be bfloat16."""
+        return self.format_name in FORMATS and self.dtype == jnp.bfloat16
+
+    @property
+    def numerics(self) -> dict[str, Any]:
+        """Those that are set, as `MoE` and `apply_experts` take them."""
+        form = FORMATS.get(self.compute_format)
+        settings = {"compute_format": form, "batch_invariant": self.batch_invariant}
+        return {name: value for name, value in settings.items() if value}
+
+    @property
     def activation(self) -> str | Callable[..., jax.Array]:
-        return instruments.ACTIVATIONS[self.activation_name]
+        own = self.module and self.module.settings.get("activation")
+        return own or instruments.ACTIVATIONS[self.activation_name]
 
     @property
     def is_gated(self) -> bool:
@@ -80,7 +117,7 @@ class Workload:
     @property
     def in_library(self) -> instruments.Layer:
         settings = self.top_k, self.dtype, self.activation, self.is_training, self.ranks
-        return instruments.Layer(self.abstract_experts, *settings)
+        return instruments.Layer(self.abstract_experts, *settings, **self.numerics)
 
     def flops(self, tokens: int, routes: list[Route] | None = None) -> float:
         """Averaged over `routes`. Without them, a rank gets an even share of the tokens."""
@@ -107,7 +144,7 @@ class Workload:
                 param_dtype=self.dtype,
                 weight_format=self.weight_format,
                 parallel=self.parallel,
-                rngs=nnx.Rngs(self.seed),
+                rngs=nnx.Rngs(jax.random.key(self.seed)),
             ).experts
 
         def matrix(stream: int, inputs: int, outputs: int) -> Any:
@@ -128,10 +165,15 @@ class Workload:
 
     def make_tokens(self, tokens: int) -> jax.Array:
         x = self._normal(4, (tokens, self.hidden))
+        return x if self.parallel is None else jax.jit(self.spread)(x)
+
+    def spread(self, x: jax.Array) -> jax.Array:
+        """Splits the tokens of [..., T, H] over the mesh, if there is one that divides them."""
         if self.parallel is None or (mesh := self.parallel.mesh) is None:
             return x
-        spec = jax.P() if tokens % mesh.shape["expert"] else jax.P("expert")
-        return jax.device_put(np.asarray(x), jax.NamedSharding(mesh, spec))
+        is_uneven = x.shape[-2] % math.prod(mesh.shape[name] for name in _TOKEN_AXES)
+        spec = jax.P() if is_uneven else jax.P(*[None] * (x.ndim - 2), _TOKEN_AXES)
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
 
     def make_routes(self, tokens: int) -> list[Route]:
         rng = np.random.default_rng(self.seed)
@@ -167,10 +209,26 @@ class Entry(Problem):
     rank: int | None = None  # If set, one device does only this rank's work.
     dispatch: str = "auto"
     note: str = ""  # How moe-jax's rows differ from what the user's file asked for.
+    dp: int = 1
+    fsdp: int = 1
+    shows_format_error: bool = False  # Whether the output is also set against that of bfloat16.
+
+    @property
+    def mesh_shape(self) -> dict[str, int]:
+        return {"data": self.dp, "fsdp": self.fsdp, "tensor": self.tp, "expert": self.ep}
+
+    @property
+    def mesh_name(self) -> str:
+        data = f"DP {self.dp} × " * (self.dp > 1) + f"FSDP {self.fsdp} × " * (self.fsdp > 1)
+        return f"{data}EP {self.ep} × TP {self.tp}"
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh_shape.values())
 
     @property
     def is_on_mesh(self) -> bool:
-        return self.rank is None and (self.ep * self.tp > 1 or self.dispatch != "auto")
+        return self.rank is None and (self.devices > 1 or self.dispatch != "auto")
 
     @property
     def chosen(self) -> dict[str, tuple[instruments.Pick, ...]]:
@@ -187,26 +245,59 @@ class Entry(Problem):
         """What is run."""
         if not self.is_on_mesh:
             return self.share
-        mesh = devices.make_mesh(tensor=self.tp, expert=self.ep)
-        parallel = moe_jax.Parallel(mesh, "expert", "tensor", dispatch=self.dispatch)
+        mesh = devices.make_mesh(**self.mesh_shape)
+        others: Any = {f"{n}_axis": n for n in ("tensor", "data", "fsdp") if mesh.shape[n] > 1}
+        parallel = moe_jax.Parallel(mesh, "expert", dispatch=self.dispatch, **others)
         return dataclasses.replace(self.workload, parallel=parallel)
 
+    @property
+    def without_tokens(self) -> "Entry":
+        """Entries that are equal in this have the same weights, and run the same programs."""
+        workload = dataclasses.replace(self.workload, routing=UNIFORM)
+        return dataclasses.replace(self, workload=workload, tokens=())
+
+    def calls_that_fit(self, calls: int) -> int:
+        """A program keeps every call's gradients. On a mesh, all processes must run the same."""
+        workload, module = self.share, self.workload.module or Module()
+        if workload.passes < 3 or module.lora_rank or self.is_on_mesh:
+            return calls
+        dtype = "float32" if module.micro_batches > 1 else module.param_dtype or workload.dtype
+        count = sum(array.size for array in jax.tree.leaves(workload.abstract_experts))
+        return instruments.calls_that_fit(calls, count * jnp.dtype(dtype).itemsize)
+
     def check(self) -> None:
-        workload = self.workload
+        self.check_sizes()
+        if self.is_on_mesh:  # There must be enough devices.
+            devices.make_mesh(**self.mesh_shape)
+
+    def check_sizes(self) -> None:
+        workload, module = self.workload, self.workload.module or Module()
         experts, top_k, routing = workload.experts, workload.top_k, workload.routing
         checked("--experts", whole(1, instruments.MAX_EXPERTS), experts)
         checked("--top_k", whole(1, experts), top_k)
         checked("--tokens × --top_k", whole(1, instruments.MAX_ROWS), max(self.tokens) * top_k)
         checked(f"The {routing.name} routing", lambda r: r.fitting(experts, top_k), routing)
         checked("--rank", whole(0, self.ep * self.tp - 1), self.rank or 0)
-        sizes = {"E": experts, "I": workload.intermediate}
-        instruments.check_split(sizes, workload.weight_format, self.ep, self.tp)
-        if self.is_on_mesh:  # There must be enough devices.
-            devices.make_mesh(tensor=self.tp, expert=self.ep)
+        if self.rank is not None and self.dp * self.fsdp > 1:
+            raise ValueError("--rank goes with --ep and --tp, but not with --dp or --fsdp.")
+        if workload.weight_format and workload.compute_format:
+            raise ValueError(
+                f"--compute_format needs floats, but --dtype is {workload.dtype_name}."
+            )
+        if module.micro_batches > 1 and not workload.is_training:
+            raise ValueError("--micro_batches adds up gradients, so it needs --train.")
+        if module.blocks > 1 and workload.is_training:
+            raise ValueError("--blocks times only the forward pass. With --train, add --estimate.")
+        if module.scan and module.blocks == 1:
+            raise ValueError("--scan needs --blocks of 2 or more.")
+        latent = module.settings.get("latent_size")
+        sizes = {"E": experts, "H": latent or workload.hidden, "I": workload.intermediate}
+        form = FORMATS.get(workload.format_name)
+        instruments.check_split(sizes, form, self.ep, self.tp, self.fsdp)
 
     def columns(self, tokens: int) -> dict[str, Value]:
         """As result files hold it."""
-        workload = self.workload
+        workload, module = self.workload, self.workload.module or Module()
         return {
             "name": self.name,
             "tokens": tokens,
@@ -221,18 +312,34 @@ class Entry(Problem):
             "bias": int(workload.has_bias),
             "final_scale": int(workload.has_final_scale),
             **{name: getattr(self, name) for name in ("ep", "tp", "rank", "dispatch")},
+            "dp": self.dp,
+            "fsdp": self.fsdp,
+            "compute_format": workload.compute_format,
+            "batch_invariant": int(workload.batch_invariant),
+            "module": int(workload.module is not None),
+            **{name: value for name, value in vars(module).items() if name != "settings"},
+            "scan": int(module.scan),
             "seed": workload.seed,
         }
 
-    @property
-    def heading(self) -> str:
-        workload = self.workload
+    def heading(self, with_dtype: bool = True) -> str:
+        workload, module = self.workload, self.workload.module or Module()
         words = [
             f"{workload.experts} experts, top-{workload.top_k}",
             f"hidden {workload.hidden}, intermediate {workload.intermediate}",
-            f"{workload.dtype_name}, {workload.activation_name}",
-            f"{workload.routing.name} routing",
+            f"shared expert of {module.shared}" * bool(module.shared),
+            workload.dtype_name * with_dtype,
+            "the shared expert too" * bool(module.shared_format and with_dtype),
+            f"{module.param_dtype} parameters" * bool(module.param_dtype),
+            f"computed in {workload.compute_format}" * bool(workload.compute_format and with_dtype),
+            workload.activation_name,
+            "the whole module" if workload.module else f"{workload.routing.name} routing",
             "forward and backward" if workload.is_training else "forward",
+            f"each of {module.micro_batches} micro-batches" * (module.micro_batches > 1),
+            f"each of {module.blocks} blocks in a row" * (module.blocks > 1),
+            "under lax.scan" * module.scan,
+            f"LoRA of rank {module.lora_rank}" * bool(module.lora_rank),
+            "batch-invariant" * workload.batch_invariant,
             "with biases" * workload.has_bias,
             "no final scale" * (not workload.has_final_scale),
             "with the router" * self.has_router,
@@ -240,4 +347,4 @@ class Entry(Problem):
         ]
         text = f"layer:    {self.name}{': ' * bool(self.name)}{', '.join(filter(None, words))}"
         place = f"{self.dispatch} dispatch" if self.is_on_mesh else f"rank {self.rank} alone"
-        return text + f"\nmesh:     EP {self.ep} × TP {self.tp}, {place}" * (self.ep * self.tp > 1)
+        return text + f"\nmesh:     {self.mesh_name}, {place}" * (self.devices > 1)

@@ -15,6 +15,10 @@ from moe_jax._benchmarking import instruments
 FORMATS = {name: moe_jax.WeightFormat(name) for name in instruments.FORMATS} | {
     "int4_per_output": moe_jax.WeightFormat("int4", group_size=None),
     "fp8_static": moe_jax.WeightFormat("fp8", input_scale=True),
+    **{
+        f"{name}+fp8": moe_jax.WeightFormat(name, activations="fp8")
+        for name in instruments.TAKE_ACTIVATIONS
+    },
 }
 # Each name that is taken, TensorRT-LLM's included, and the dtype or weight format that it means.
 DTYPES = {
@@ -29,6 +33,10 @@ DTYPES = {
 
 def dtype_of_rows(name: str) -> jnp.dtype:
     return jnp.dtype("bfloat16" if name in FORMATS else name)
+
+
+def uses_fp8_cores(name: str) -> bool:
+    return name in FORMATS and instruments.multiplies_fp8(FORMATS[name])
 
 
 def as_weights(w: jax.Array, name: str) -> Any:

@@ -8,7 +8,12 @@ import numpy as np
 
 from moe_jax._benchmarking import instruments
 
-BUILT_IN = "uniform", "balanced", "skewed"
+BUILT_IN = "uniform", "balanced", "skewed", "real"
+# How many of 1,024 tokens chose each expert in layer 23 of granite-3.1-1b-a400m-instruct.
+_REAL_COUNTS = (
+    *(6, 18, 23, 26, 29, 39, 41, 64, 72, 92, 92, 106, 147, 195, 215, 223),
+    *(232, 245, 295, 308, 311, 328, 346, 357, 384, 384, 422, 470, 501, 661, 699, 861),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +50,10 @@ class Routing:
             return _without_replacement(rng, tokens, np.array(self.weights), top_k)
         if self.name == "skewed":  # Zipf's law: the n-th most popular expert has a weight of 1/n.
             return _without_replacement(rng, tokens, 1 / (1 + rng.permutation(experts)), top_k)
+        if self.name == "real":  # Any number of experts gets the same spread.
+            places = (rng.permutation(experts) + 0.5) / experts
+            weights = np.quantile(_REAL_COUNTS, places, method="hazen")
+            return _without_replacement(rng, tokens, weights, top_k)
         if self.name == "balanced":  # TensorRT-LLM's.
             stride = math.ceil(experts / top_k)
             return (np.arange(tokens)[:, None] + stride * np.arange(top_k)) % experts

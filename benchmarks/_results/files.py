@@ -17,7 +17,7 @@ from benchmarks import _values as values
 from benchmarks._results.result import Disposition, Result, Value
 from benchmarks._values import UsageError, checked
 
-VERSION = 1
+VERSION = 3
 FIGURES = tuple(Result("").figures(None))
 COLUMNS = (
     *("results_version", "command", "device", "versions", "implementation", "backend", "tactic"),
@@ -27,7 +27,10 @@ _LAYER = (
     *("label", "name", "tokens", "experts", "top_k", "hidden", "intermediate", "dtype"),
     *("activation", "routing", "routing_checksum", "pass", "part", "router", "bias"),
     *("final_scale", "ep", "tp", "rank", "dispatch", "seed", "cuda_graphs", "buffers"),
+    *("dp", "fsdp", "compute_format", "batch_invariant", "module", "shared", "param_dtype"),
+    *("lora_rank", "micro_batches", "blocks", "scan", "shared_format"),
 )
+_LATER_FIGURES = "weight_bytes", "format_error", "launches"  # Version 1 has none of them.
 # For each command, the other columns, which say what the problem was.
 SETTINGS = {
     "layer": _LAYER,
@@ -43,7 +46,10 @@ _NUMBERS: dict[str, values.Parser] = {
     **dict.fromkeys(FIGURES, values.number(0)),
     **dict.fromkeys(["alpha", "beta"], values.number()),
     **dict.fromkeys([*_COUNTS, "ep", "tp", "rank", "seed", "buffers"], values.whole(0)),
+    **dict.fromkeys(["dp", "fsdp", "shared", "lora_rank", "micro_batches"], values.whole(0)),
     **dict.fromkeys(["router", "bias", "final_scale", "cuda_graphs"], values.switch),
+    **dict.fromkeys(["batch_invariant", "module", "scan"], values.switch),
+    "blocks": values.whole(),
 }
 _KEYWORDS = {
     "command": values.word(list(SETTINGS)),
@@ -191,15 +197,15 @@ def _plain_number(cell: str, mark: str) -> str:
 
 
 def _record(row: dict[str, str], mark: str, where: str) -> Record:
-    if missing := [name for name in COLUMNS if name not in row]:
+    if missing := [name for name in COLUMNS if name not in (*row, *_LATER_FIGURES)]:
         raise UsageError(f"{where} has no {missing[0]!r}. Is it a whole result file?")
 
     def number_in(name: str, parse: values.Parser) -> Any:
         text = next(filter(None, (_plain_number(row[name], m) for m in (mark, *".,"))), row[name])
         return checked(f"{where}, column {name!r},", parse, text)
 
-    if (version := number_in("results_version", values.whole())) != VERSION:
-        raise UsageError(f"{where} has version {version}, and this moe-jax reads {VERSION}.")
+    if (version := number_in("results_version", values.whole())) > VERSION:
+        raise UsageError(f"{where} has version {version}. This moe-jax reads up to {VERSION}.")
     record: Record = row | dict.fromkeys(FIGURES)
     for name, parse in _KEYWORDS.items():
         record[name] = checked(f"{where}, column {name!r},", parse, row[name])

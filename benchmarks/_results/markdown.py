@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from benchmarks._results.changes import Comparison
 from benchmarks._results.files import Record
 from benchmarks._results.result import OURS
 from benchmarks._results.series import BySize, Series
@@ -30,7 +31,8 @@ def _cell(size: int, rows: dict[int, Record], times: BySize, ratios: BySize) -> 
 def _table(series: Series) -> Iterator[str]:
     limits, ours = series.figures(OURS, "limit_microseconds"), series.figures(OURS)
     headings = [series.axis, *(f"{_as_text(name)}, µs" for name in series.rows)]
-    headings += ["limit, µs", "of limit"] * bool(limits)
+    launches = series.figures(OURS, "launches")
+    headings += ["limit, µs", "of limit"] * bool(limits) + ["launches"] * bool(limits and launches)
     yield f"| {' | '.join(headings)} |"
     yield "|" + "--:|" * len(headings)
     ratios = series.ratios
@@ -39,6 +41,7 @@ def _table(series: Series) -> Iterator[str]:
         cells = [str(size), *(_cell(size, *column) for column in columns)]
         if size in limits and size in ours:
             cells += f"{limits[size]:,.1f}", f"{limits[size] / ours[size]:.0%}"
+            cells += [f"{launches[size]:.3g}"] if size in launches else []
         yield f"| {' | '.join(cells + [''] * (len(headings) - len(cells)))} |"
 
 
@@ -48,6 +51,41 @@ def section(series: Series, plot: str | None = None) -> str:
     backend = f", on {series.backends[OURS]}" if OURS in series.backends else ""
     parts.append(_as_text(f"With {'; '.join(sorted(versions))}{backend}."))
     return "\n\n".join([*parts, *[f"![Plots of this table]({plot})"] * bool(plot)]) + "\n"
+
+
+def comparison(found: Comparison) -> str:
+    lines = list[str]()
+    for series, changes in found.changes:
+        names = {row.get("name") for _, row in series.points()}
+        title = f"{', '.join(sorted(filter(None, names)))} {series.title}"
+        header = f"| {series.axis} | implementation | figure | before | after | change |"
+        lines += f"## {_as_text(title)}", "", header, "|--:|---|---|--:|--:|---|"
+        for size, name, *cells, verdict, is_regression in changes:
+            verdict += ": **regression**" * is_regression
+            lines.append(f"| {' | '.join([str(size), _as_text(name), *cells, verdict])} |")
+        lines.append("")
+    counts = {
+        "Rows in both": found.compared,
+        "Only in the later": found.added,
+        "Changes beyond noise": sum(len(changes) for _, changes in found.changes),
+        "Regressions": found.regressions,
+    }
+    return "\n".join([*lines, " ".join(f"{name}: {count}." for name, count in counts.items())])
+
+
+def cliffs(found: Sequence[Series]) -> str:
+    lines = list[str]()
+    for series in (each for each in found if each.cliffs):
+        header = f"| implementation | {series.axis} | µs | growth beyond the {series.axis} |"
+        lines += f"## {_as_text(series.title)}", "", header, "|---|--:|--:|--:|"
+        for step in series.cliffs:
+            sizes, times = "{} to {}".format(*step.sizes), "{:,.1f} to {:,.1f}".format(*step.times)
+            cells = _as_text(step.implementation), sizes, times, f"{step.steepness - 1:.1%}"
+            lines.append(f"| {' | '.join(cells)} |")
+        lines.append("")
+    steps = [step for series in found for step in series.steps]
+    count = sum(step.is_cliff for step in steps)
+    return "\n".join([*lines, f"Steps between neighbouring sizes: {len(steps)}. Cliffs: {count}."])
 
 
 def write(found: Sequence[Series], folder: Path, plot_format: str, overwrite: bool) -> None:

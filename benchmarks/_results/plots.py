@@ -82,6 +82,9 @@ def _times(series: Series, axes: Any) -> None:
     for name in series.rows:
         if times := series.figures(name):
             _line(axes, series, name, times, times.values())
+    for index, step in enumerate(series.cliffs):
+        label = None if index else "cliff"
+        axes.plot(step.sizes, step.times, color="red", linewidth=6, alpha=0.4, label=label)
     if limits := series.figures(OURS, "limit_microseconds"):
         axes.plot(list(limits), list(limits.values()), "k--_", linewidth=1, label="limit")
     axes.set(xscale="log", yscale="log", xlabel=series.axis, ylabel="µs")

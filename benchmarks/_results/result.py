@@ -24,6 +24,7 @@ class Limits(NamedTuple):
     dense_flops: float  # What a dense matmul reached in this run.
     # The dense matmul's rate over its usual one. None if the limits too come from this run.
     clock: float | None = None
+    fp8_flops: float | None = None  # If that rate is known.
 
     def microseconds(self, flops: float, nbytes: float) -> float:
         return 1e6 * max(flops / self.flops, nbytes / self.bytes_per_s)
@@ -36,7 +37,7 @@ class Limits(NamedTuple):
     def __str__(self) -> str:
         origin = "nominal" if self.clock else "measured here"
         return (
-            f"{self.flops / 1e12:.3g} TFLOP/s and {self.bytes_per_s / 1e9:,.0f} GB/s ({origin}); "
+            f"{self.flops / 1e12:,.4g} TFLOP/s and {self.bytes_per_s / 1e9:,.0f} GB/s ({origin}); "
             f"a dense matmul ran at {self.dense_flops / 1e12:.3g} TFLOP/s"
         )
 
@@ -52,7 +53,10 @@ class Result(NamedTuple):
     flops: float = 0
     nbytes: float = 0
     peak_bytes: int | None = None  # Of one call: its arguments, results and scratch.
+    weight_bytes: int | None = None  # Of the whole module, as it is stored.
+    format_error: float | None = None  # Of the output, against that of bfloat16 weights.
     by_kernel: Mapping[str, float] = MappingProxyType({})  # Microseconds.
+    launches: float | None = None  # Kernels and copies on a GPU, for each call.
     details: str = ""  # Lines to print under the row.
     is_peer: bool = False
 
@@ -84,6 +88,9 @@ class Result(NamedTuple):
             "limit_gb_per_s": limits and limits.bytes_per_s / 1e9,
             "peak_bytes": self.peak_bytes,
             "error": self.error,
+            "weight_bytes": self.weight_bytes,
+            "format_error": self.format_error,
+            "launches": self.launches,
         }
         return {
             name: value if isinstance(value, int | float) and math.isfinite(value) else None

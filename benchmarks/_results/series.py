@@ -1,7 +1,9 @@
 """Rows of result files that differ only in their size and implementation."""
 
 import dataclasses
-from collections.abc import Iterable
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from benchmarks._results.files import SETTINGS, Record
 from benchmarks._results.result import OURS, ROUTER
@@ -9,15 +11,36 @@ from benchmarks._values import checked, whole
 
 type BySize = dict[int, float]
 
+CLIFF = 1.1  # From one size to the next, time may grow this many times as fast as the size.
+
 # Settings that a title leaves out when they have these values.
 _USUAL = {
-    **dict.fromkeys(["bias", "router", "seed"], "0"),
-    **dict.fromkeys(["ep", "tp", "final_scale", "cuda_graphs"], "1"),
+    **dict.fromkeys(["bias", "router", "seed", "batch_invariant", "module"], "0"),
+    **dict.fromkeys(["shared", "lora_rank", "scan"], "0"),
+    "blocks": "1",
+    **dict.fromkeys(["ep", "tp", "dp", "fsdp", "final_scale", "cuda_graphs", "micro_batches"], "1"),
     "dispatch": "auto",
     "part": "layer",
     "alpha": "1.0",
     "beta": "0.0",
 }
+
+
+class Step(NamedTuple):
+    """From one measured size to the next."""
+
+    implementation: str
+    sizes: tuple[int, int]
+    times: tuple[float, float]
+
+    @property
+    def steepness(self) -> float:
+        """The time's growth over the size's."""
+        return (self.times[1] / self.times[0]) * (self.sizes[0] / self.sizes[1])
+
+    @property
+    def is_cliff(self) -> bool:
+        return self.steepness > CLIFF
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +61,30 @@ class Series:
     def sizes(self) -> list[int]:
         return sorted({size for by_size in self.rows.values() for size in by_size})
 
+    def points(self) -> Iterator[tuple[tuple[str, int], Record]]:
+        """Each row, after its implementation and size."""
+        for name, by_size in self.rows.items():
+            yield from (((name, size), row) for size, row in sorted(by_size.items()))
+
     def figures(self, implementation: str, name: str = "microseconds") -> BySize:
         """By size, of the rows that passed."""
         rows = sorted(self.rows.get(implementation, {}).items())
         return {size: row[name] for size, row in rows if _passed(row) and row[name]}
+
+    @property
+    def steps(self) -> list[Step]:
+        """moe-jax's, on any back end. Scaled times would jump where a row turns compute-bound."""
+        return [
+            Step(name, (small, large), (before, after))
+            for name in self.rows
+            if name.startswith(OURS)
+            for (small, before), (large, after) in itertools.pairwise(self.figures(name).items())
+            if small
+        ]
+
+    @property
+    def cliffs(self) -> list[Step]:
+        return [step for step in self.steps if step.is_cliff]
 
     @property
     def ratios(self) -> dict[str, BySize]:
@@ -64,7 +107,7 @@ class Series:
         return {size: min(found) for size, found in ratios.items() if found}
 
 
-def group(records: Iterable[Record]) -> list[Series]:
+def group(records: Iterable[Record], ignored: Collection[str] = ()) -> list[Series]:
     """Of several rows for one point, as in a sweep of tactics, the fastest that passed stands."""
     found: dict[frozenset[str], Series] = {}
     for record in records:
@@ -73,7 +116,7 @@ def group(records: Iterable[Record]) -> list[Series]:
         settings = [
             f"{name} {record[name]}"
             for name in SETTINGS[record["command"]]
-            if name != axis and record.get(name, "") not in ("", _USUAL.get(name))
+            if name not in (axis, *ignored) and record.get(name, "") not in ("", _USUAL.get(name))
         ]
         place = f"{record['command']} on {record['device']}"
         fresh = Series(place, tuple(settings), axis)

@@ -24,7 +24,9 @@ FLAGS = {
 }
 # Rows are printed as they finish, so the columns cannot wait to be fitted to them.
 _WIDTHS = dict.fromkeys(["µs", "scaled µs", "tokens/s", "MFLOP"], 11)
-_WIDTHS |= {"implementation": 14, "bytes": 14, "status": 0}
+_WIDTHS |= {"implementation": 14, "bytes": 14, "status": 0, "name": 23, "format": 15}
+_WIDTHS |= {"back end": 9, "weights MB": 10, "against bf16": 12}
+_TEXTS = "implementation", "name", "format", "routing", "back end", "status"
 
 
 @functools.cache
@@ -67,10 +69,11 @@ class Table:
     def say(self, text: str) -> None:
         self._console.print(text)
 
-    def heading(self, text: str, limits: Limits | None = None) -> None:
+    def heading(self, text: str, limits: Limits | None = None, shown: Sequence[str] = ()) -> None:
         """Starts a table, whose rows have these limits, unless it is the one in hand."""
         if (text, limits) != (self._heading, self._limits):
             self._heading, self._limits = text, limits
+            self._shown = ["step", *shown, "status"] if shown else self._shown
             self.say(f"\n{text}\n" + f"limit:    {limits}\n" * bool(limits))
             self._print({name: name for name in self._shown} | {"step": ""}, style="bold")
 
@@ -78,12 +81,21 @@ class Table:
         self._progress.update(self._task, completed=self._step, refresh=True)
         self._step += 1
 
-    def add(self, problem: Mapping[str, Value], result: Result) -> None:
+    def add(
+        self,
+        problem: Mapping[str, Value],
+        result: Result,
+        limits: Limits | None = None,
+        base: float | None = None,
+    ) -> None:
+        """`limits` replace the table's. `base` is the time that this row's is set against."""
         self._counts[result.disposition] += 1
-        figures = result.figures(self._limits)
+        figures = result.figures(limits or self._limits)
         status = f"{result.disposition}{': ' * bool(result.reason)}{result.reason}  {result.tactic}"
         cells = {"step": f"{self._step}/{self._steps}", "implementation": result.implementation}
-        self._print({**problem, **cells, "status": status.rstrip(), **_cells(figures, problem)})
+        cells |= {"back end": result.backend or "-"}
+        cells |= {"status": status.rstrip(), **_cells(figures, problem, base)}
+        self._print({**problem, **cells})
         if result.details:
             self.say(textwrap.indent(result.details, " " * 10))
         if self._writer is None:
@@ -117,13 +129,15 @@ class Table:
         grid = rich.table.Table.grid(padding=(0, 2))
         widths = _WIDTHS | {"step": 2 * len(str(self._steps)) + 1}
         for name in self._shown:
-            is_text = name in ("implementation", "status")
-            grid.add_column(justify="left" if is_text else "right", min_width=widths.get(name, 8))
+            width = widths.get(name, 8)
+            grid.add_column(justify="left" if name in _TEXTS else "right", min_width=width)
         grid.add_row(*(str(cells[name]) for name in self._shown), style=style)
         self._console.print(grid)
 
 
-def _cells(figures: Mapping[str, float | None], problem: Mapping[str, Value]) -> dict[str, str]:
+def _cells(
+    figures: Mapping[str, float | None], problem: Mapping[str, Value], base: float | None
+) -> dict[str, str]:
     time, tokens = figures["microseconds"], problem.get("tokens")
 
     def show(value: float | None, spec: str, divisor: float | None = 1) -> str:
@@ -138,9 +152,16 @@ def _cells(figures: Mapping[str, float | None], problem: Mapping[str, Value]) ->
         "tokens/s": show(tokens * 1e6 if isinstance(tokens, int) else None, ",.0f", time),
         "TFLOP/s": rate(figures["tflops_per_s"]),
         "GB/s": rate(figures["gb_per_s"]),
+        "launches": show(figures["launches"], ".3g"),
+        "limit µs": show(figures["limit_microseconds"], ",.1f"),
         "of limit": show(figures["limit_microseconds"], ".1%", time),
         "peak MB": show(figures["peak_bytes"], ",.0f", 1e6),
         "MFLOP": show(figures["flops"], ",.1f", 1e6),
         "bytes": show(figures["bytes"], ",.0f"),
         "error": show(figures["error"], ".1e"),
+        "format": str(problem.get("compute_format") or problem.get("dtype")),
+        "steps": show(time, ".2f", base),
+        "speed-up": show(base, ".2f", time),
+        "weights MB": show(figures["weight_bytes"], ",.1f", 1e6),
+        "against bf16": show(figures["format_error"], ".1%"),
     }

@@ -107,15 +107,14 @@ class _Case:
             d = problem.finish(product, c if c is None else c.astype(jnp.float32))
             return d.astype(a.dtype)
 
+        reads = problem.nbytes, problem.nbytes
         d, timing = self.method.time(
             f"{row.implementation} {self._shape}",
-            gemm,
+            self.method.calls(gemm, reads, compiler_options),
             (a, jnp.asarray(problem.sizes)),  # So that every call cuts its groups into tiles.
             [()] * instruments.CALLS,
             b.mT if problem.layout == "nk" else b,
             c,
-            reads=(problem.nbytes, problem.nbytes),
-            compiler_options=compiler_options,
         )
         row = row._replace(disposition="not_verified", **timing._asdict())
         row = self._judge(row, d) if self._expected else row

@@ -1,7 +1,6 @@
 """How a row is timed, and how fast the device could possibly be."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +11,10 @@ import jax.numpy as jnp
 from benchmarks import _values as values
 from benchmarks._flags import Flag, Options
 from benchmarks._problems import devices
-from benchmarks._problems.problem import dtype_of_rows
+from benchmarks._problems.cards import CARDS
+from benchmarks._problems.problem import dtype_of_rows, uses_fp8_cores
 from benchmarks._results.result import OURS, Limits, Result
+from benchmarks._running.programs import Calls
 from moe_jax._benchmarking import instruments
 
 FLAGS = {
@@ -29,29 +30,35 @@ FLAGS = {
     "dry_run": Flag(False, "List the rows, and run none."),
     "seed": Flag("0", "Of all random data.", values.whole(0, 2**24)),
 }
-# Datasheet bandwidths. These cards sustain about `_HOPPER_FLOPS` in 16 bits, within their power.
-_HOPPER_BYTES_PER_S = {"NVIDIA H100 80GB HBM3": 3.35e12, "NVIDIA H200": 4.8e12}
-_HOPPER_FLOPS, _HOPPER_FP8_FLOPS = 750e12, 1400e12
 
 
 class Method:
     def __init__(self, options: Options) -> None:
-        self.options, self._traces = options, itertools.count(1)
+        self.options = options
         # The settings that change a time, as result files hold them.
         self.columns = {"cuda_graphs": int(options.cuda_graphs), "buffers": options.buffers}
         if options.trace is not None:
             options.trace.mkdir(parents=True, exist_ok=True)
 
-    def time(
-        self, name: str, *arguments: Any, reads: Any = None, compiler_options: Any = None
-    ) -> tuple[Any, instruments.Timing]:
-        """The last call's result and one call's times. `time_calls` explains the arguments."""
-        options, own = self.options, dict(compiler_options or {})
-        if not options.cuda_graphs:
+    def calls(
+        self,
+        function: Callable[..., Any],
+        reads: tuple[float, float] | None = None,
+        compiler_options: Any = None,
+        are_separate: bool = False,
+    ) -> Calls:
+        own = dict(compiler_options or {})
+        if not self.options.cuda_graphs:
             own["xla_gpu_enable_command_buffer"] = ""
-        program, timing = instruments.time_calls(reads, options.buffers, own, *arguments)
-        if options.trace is not None:
-            folder = options.trace / f"{next(self._traces):04}-{re.sub(r'\W+', '_', name)}"
+        return Calls(function, own, reads, self.options.buffers, are_separate)
+
+    def time(self, name: str, calls: Calls, *operands: Any) -> tuple[Any, instruments.Timing]:
+        """The last call's result and one call's times."""
+        program, count = calls.bind(*operands)
+        timing = instruments.time_program(program).per_call(count)
+        if (traces := self.options.trace) is not None:
+            number = 1 + len(list(traces.glob("[0-9]*-*")))  # Other processes add theirs too.
+            folder = traces / f"{number:04}-{re.sub(r'\W+', '_', name)}"
             with jax.profiler.trace(folder), jax.profiler.TraceAnnotation(name):
                 jax.block_until_ready(program())
         return program()[-1], timing
@@ -64,11 +71,13 @@ class Method:
         details = filter(None, [result.details, *lines * self.options.breakdown])
         return result._replace(details="\n".join(details))
 
-    def limits(self, dtype_name: str, cards: int = 1) -> Limits | None:
+    def limits(self, dtype_name: str, cards: int = 1, format_name: str = "") -> Limits | None:
         """For several GPUs, with no time lost between them. Virtual CPUs share one."""
         if self.options.dry_run:
             return None
-        one = _device_limits(dtype_of_rows(dtype_name), dtype_name.startswith("fp8"))
+        one = _device_limits(dtype_of_rows(dtype_name))
+        if one.fp8_flops and uses_fp8_cores(format_name or dtype_name):
+            one = one._replace(flops=one.fp8_flops)
         count = cards if devices.has_gpu() else 1
         return one._replace(flops=one.flops * count, bytes_per_s=one.bytes_per_s * count)
 
@@ -88,15 +97,15 @@ def our_row(variant: instruments.Variant) -> Result:
 
 
 @functools.cache
-def _device_limits(dtype: jnp.dtype, is_fp8: bool) -> Limits:
+def _device_limits(dtype: jnp.dtype) -> Limits:
     size, calls = 8192 if devices.has_gpu() else 512, instruments.CALLS
     left, *rights = (instruments.normal(seed, (size, size), dtype) for seed in range(calls + 1))
     multiply = jax.jit(lambda left, rights: [left @ right for right in rights])
     dense_flops = calls * 2 * size**3 / _seconds(multiply, left, rights)
-    bandwidth = _HOPPER_BYTES_PER_S.get(jax.local_devices()[0].device_kind)
-    if bandwidth and dtype.itemsize == 2:
-        flops = _HOPPER_FP8_FLOPS if is_fp8 else _HOPPER_FLOPS
-        return Limits(flops, bandwidth, dense_flops, clock=dense_flops / _HOPPER_FLOPS)
+    for card in CARDS.values():
+        if card.device_kind == jax.local_devices()[0].device_kind and dtype.itemsize == 2:
+            clock = dense_flops / card.flops
+            return Limits(card.flops, card.bytes_per_s, dense_flops, clock, card.fp8_flops)
     data = jnp.ones((2**13, 2**13), jnp.float32)
     return Limits(
         dense_flops, data.nbytes / _seconds(jax.jit(lambda x: x.sum(1)), data), dense_flops

@@ -22,7 +22,7 @@ def run(options: Options, entries: Sequence[Entry]) -> int:
     with Table("tune", options, steps, ["tokens", "implementation", "µs"]) as output:
         output.say(f"table:    {path}")
         for entry, backend in zip(entries, backends, strict=True):
-            output.heading(entry.heading)
+            output.heading(entry.heading())
             try:
                 tuning.tune(
                     entry.share.make_experts(),
@@ -42,8 +42,6 @@ def run(options: Options, entries: Sequence[Entry]) -> int:
 
 
 def _backend_for(entry: Entry, name: str) -> str:
-    if entry.workload.is_training and entry.workload.weight_format:
-        raise UsageError("Training expands quantised weights to 16 bits: tune --dtype=bf16.")
     entry.check()
     try:
         return entry.share.in_library.backend(name, to_tune=True)

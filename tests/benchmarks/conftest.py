@@ -9,7 +9,7 @@ from benchmarks._results.result import Limits
 from benchmarks._running import method
 from moe_jax._benchmarking import instruments
 
-H100 = Limits(750e12, 3.35e12, dense_flops=800e12, clock=800 / 750)
+H100 = Limits(750e12, 3.35e12, dense_flops=800e12, clock=800 / 750, fp8_flops=1400e12)
 
 
 class Run(NamedTuple):

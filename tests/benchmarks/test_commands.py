@@ -1,11 +1,13 @@
 """What all commands share, and the `moe-jax` command that runs them."""
 
+import importlib
 import json
 import os
 import re
 import subprocess
 import sys
 import tomllib
+from unittest import mock
 
 import pytest
 
@@ -71,14 +73,17 @@ def test_the_console_command_is_not_hidden_by_a_users_own_benchmarks(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_guides_examples_run(tmp_path):
+@pytest.mark.usefixtures("command")
+def test_the_guides_examples_run(tmp_path, monkeypatch):
+    """The shell only writes down each command, which spares a process for each."""
     text = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-    console = "from moe_jax._benchmarking.command import main; main()"
-    command = f"""moe-jax() {{ "$PYTHON" -c '{console}' "$@"; }}"""
-    variables = {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
-    script = "\n".join([command, *blocks])
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | variables, check=True)
+    monkeypatch.chdir(tmp_path)
+    script = "\n".join(['moe-jax() { echo "$@"; }', *blocks])
+    lines = subprocess.check_output(["bash", "-ec", script], text=True).splitlines()
+    with mock.patch.dict(os.environ):
+        for name, *flags in map(str.split, lines):
+            assert importlib.import_module(f"benchmarks.{name}").main(flags) == 0, flags
     assert (tmp_path / "report/report.md").exists()
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import moe_jax
 from benchmarks import layer
+from benchmarks._problems.layer import Entry, Module, Workload
 from moe_jax._benchmarking import instruments
 from tests.support.processes import torch_python
 from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, assume_h100, on
@@ -62,7 +63,8 @@ def test_rows_tell_apart_routings_and_methods(run):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", pytest.param("int4", marks=pytest.mark.slow)])
-def test_training_checks_the_gradients_and_reports_memory(run, dtype):
+def test_training_checks_the_gradients_and_reports_memory(run, dtype, monkeypatch):
+    monkeypatch.setattr(instruments, "calls_that_fit", lambda *_: 1)
     result = run("--train", f"--dtype={dtype}", "--baselines=ragged_dot")
     assert result.status == 0
     assert "forward and backward" in result.text
@@ -96,6 +98,12 @@ def test_weight_formats(run, name):
     assert "not_supported: it does not take quantised weights" in result.text
 
 
+@pytest.mark.slow
+def test_four_bit_weights_with_fp8_activations(run):
+    row = run("--dtype=mxfp4+fp8").row()
+    assert (row["disposition"], row["limit_tflops_per_s"]) == ("passed", 1400)
+
+
 @pytest.mark.parametrize("factor", [1.01, np.nan])
 def test_a_wrong_result_fails_the_run(run, monkeypatch, factor):
     honest = moe_jax.apply_experts
@@ -124,11 +132,16 @@ def test_tokamax_is_no_default_baseline_in_training(command, monkeypatch, tmp_pa
     assert command(layer, *TINY, "--dry_run", "--train").column("pass", "tokamax") == []
 
 
-def test_training_takes_fewer_calls_when_all_their_gradients_would_not_fit(run, monkeypatch):
-    expert_bytes = 4 * 3 * 64 * 64 * 4
-    monkeypatch.setattr(instruments, "CALLS", 8)
-    monkeypatch.setattr(instruments.rotation, "free_bytes", lambda: 7 * expert_bytes)
-    assert run("--train", "--dtype=fp32").row()["disposition"] == "passed"
+@pytest.mark.parametrize(
+    ("module", "calls"),
+    [(None, 7), (Module(param_dtype="float32"), 3), (Module(lora_rank=4), 8)],
+    ids=["experts", "float32", "adapters"],
+)
+def test_training_takes_fewer_calls_when_their_gradients_would_not_fit(monkeypatch, module, calls):
+    expert_bytes = 4 * 3 * 64 * 64 * 2
+    monkeypatch.setattr(instruments.rotation, "free_bytes", lambda: 14 * expert_bytes)
+    workload = Workload(4, 2, 64, 64, "swiglu", "bfloat16", is_training=True, module=module)
+    assert Entry(workload, (5,)).calls_that_fit(8) == calls
 
 
 def test_a_sweep_goes_on_past_rows_that_cannot_run(run):

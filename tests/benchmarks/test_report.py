@@ -1,9 +1,13 @@
 import cProfile
+import json
 from xml.etree import ElementTree
 
-from benchmarks import report
+import pytest
+
+from benchmarks import layer, report
 from benchmarks._results import files, series
 from tests.benchmarks.results.samples import STORED
+from tests.support.docs import ROOT
 
 
 def test_the_report(tmp_path, capsys):
@@ -50,6 +54,109 @@ def test_the_report_keeps_back_ends_apart_and_shows_unverified_times(tmp_path, c
         "",
         "With v, on hopper.",
     ]
+
+
+def sweep(path, times):
+    """A file with these times of moe-jax's, by tokens, and a baseline that is all cliffs."""
+    header, ours, _, peer, _ = STORED.splitlines(keepends=True)
+    rows = (
+        row.replace(",32,", f",{tokens},")
+        for tokens, time in times.items()
+        for row in (ours.replace(",,200,", f",,{time},"), peer.replace(",,300,", f",,{tokens**3},"))
+    )
+    path.write_bytes("".join([header, *rows]).encode())
+    return str(path)
+
+
+def test_a_cliff_is_time_that_grows_over_a_tenth_faster_than_the_tokens(tmp_path, capsys):
+    steep = sweep(tmp_path / "steep.csv", {40: 486, 10: 100, 20: 219, 80: 400})
+    assert report.main([steep, "--cliffs"]) == 0
+    assert capsys.readouterr().out.splitlines()[4:] == [
+        "| moe_jax | 20 to 40 | 219.0 to 486.0 | 11.0% |",
+        "",
+        "Steps between neighbouring sizes: 3. Cliffs: 1.",
+    ]
+    assert report.main([steep, "--fail_on_cliff", f"--folder={tmp_path}", "--format=svg"]) == 1
+    assert "<!-- cliff -->" in (tmp_path / "report-1.svg").read_text(encoding="utf-8")
+    assert report.main([sweep(tmp_path / "even.csv", {10: 100, 20: 219}), "--fail_on_cliff"]) == 0
+    with pytest.raises(ValueError, match="at two sizes or more"):
+        report.main([sweep(tmp_path / "point.csv", {10: 100}), "--fail_on_cliff"])
+
+
+def test_the_report_shows_launches(tmp_path, capsys):
+    text = STORED.replace("versions\r", "versions,launches\r").replace(",v\r", ",v,10.333\r")
+    (tmp_path / "rows.csv").write_bytes(text.encode())
+    report.main([str(tmp_path / "rows.csv")])
+    header, _, row = capsys.readouterr().out.splitlines()[2:5]
+    assert (header[-12:], row[-14:]) == ("| launches |", "| 75% | 10.3 |")
+
+
+def test_a_stored_file_of_version_3_keeps_its_stacks_apart():
+    found = series.group(files.read(ROOT / "tests/stored/results/stack.csv"))
+    assert [each.settings[-2:] for each in found] == [
+        ("blocks 2", "shared_format int4"),
+        ("scan 1", "shared_format int4"),
+    ]
+
+
+COMPUTE_BOUND = STORED.replace("1e9,5e8", "1e12,5e8")
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(before, after, *flags):
+        for name, text in {"before": before, "after": after.replace("a|b", "later")}.items():
+            (tmp_path / f"{name}.csv").write_bytes(text.encode())
+        status = report.main([f"{tmp_path}/after.csv", f"--against={tmp_path}/before.csv", *flags])
+        lines = capsys.readouterr().out.splitlines()
+        return status, [line for line in lines if line.startswith("| 32")]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("before", "old", "new", "status", "line"),
+    [
+        (STORED, ",200,200", ",203,203", 0, None),
+        (STORED, ",200,200", ",206,206", 1, "| µs | 200.0 | 206.0 | +3.0%, slower: **regression**"),
+        (STORED, ",200,200", ",180,180", 0, "| -10.0%, faster |"),
+        (STORED, ",300,300", ",600,600", 0, "| tokamax | µs | 300.0 | 600.0 | +100.0%, slower |"),
+        (STORED, "hopper,,passed,,200", "xla,,passed,,900", 1, "+350.0%"),
+        (STORED, "hopper,,passed", "hopper,,failed", 1, "| status | passed |"),
+        (STORED, ",200,200", ",,", 1, "| passed | no time |"),
+        (STORED, "32,bfloat16,moe_jax", "33,bfloat16,moe_jax", 1, "| passed | missing |"),
+        (STORED.replace("3350,,0.003", "3350,5e6,0.003"), "5e6", "6e6", 1, "| peak MB | 5.0 | 6.0"),
+        (COMPUTE_BOUND, ",200,200", ",230,208", 0, None),
+        (COMPUTE_BOUND, ",200,200", ",200,212", 1, "| scaled µs | 200.0 | 212.0 |"),
+    ],
+    ids=range(11),
+)
+def test_a_comparison_shows_what_changed_beyond_noise(compare, before, old, new, status, line):
+    found, lines = compare(before, before.replace(old, new), "--fail_on_regression")
+    assert (found, [line in each for each in lines]) == (status, [True] if line else [])
+
+
+def test_a_comparisons_flags(compare):
+    slower = STORED.replace(",200,200", ",220,220")
+    assert compare(STORED, slower)[0] == 0
+    assert compare(STORED, slower, "--fail_on_regression", "--noise=15") == (0, [])
+    with pytest.raises(ValueError, match=r"no problem in common.* layer on GPU.* layer on CPU"):
+        compare(STORED, STORED.replace("GPU", "CPU"))
+    with pytest.raises(ValueError, match="takes no --folder"):
+        compare(STORED, STORED, "--folder=report")
+    with pytest.raises(ValueError, match="need --against"):
+        report.main([str(ROOT / "docs/h100.csv"), "--fail_on_regression"])
+
+
+def test_a_new_file_is_compared_with_one_of_version_1(command, tmp_path, capsys):
+    flags = "--preset=olmoe", "--tokens=1", "--baselines=", "--dry_run"
+    (tmp_path / "new.json").write_text(json.dumps(command(layer, *flags).rows))
+    old = json.loads((tmp_path / "new.json").read_text())
+    columns = json.loads((ROOT / "tests/stored/results/layer.json").read_text())[0]
+    old = [{name: row[name] for name in columns} | {"results_version": 1} for row in old]
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    report.main([f"{tmp_path}/new.json", f"--against={tmp_path}/old.json"])
+    assert capsys.readouterr().out.startswith("Rows in both: 2. Only in the later: 0.")
 
 
 def test_the_reports_work_grows_linearly(tmp_path, capsys):

@@ -11,7 +11,7 @@ from benchmarks._results import files
 from tests.support.docs import ROOT
 
 FOLDER = Path(__file__).with_name("results")
-STORED = [FOLDER / f"{c}.{s}" for c in ("layer", "gemm", "dispatch") for s in ("csv", "json")]
+STORED = sorted(FOLDER.iterdir())  # "module" is of version 2, and "stack" of version 3.
 
 
 @pytest.mark.parametrize("path", [*STORED, ROOT / "docs/h100.csv"], ids=lambda path: path.name)

@@ -15,7 +15,7 @@ import torch
 def _program(arrays: dict[str, Any], settings: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     """Runs every routing, and returns the last one's output and any gradients."""
     peer = importlib.import_module(settings["module"])
-    layer, calls = peer.build(settings["activation"], arrays), []
+    layer, calls = peer.build(settings, arrays), []
     for index, ids in enumerate(arrays.pop("ids")):
         own = {name: a[index].clone() if name == "weights" else a for name, a in arrays.items()}
         calls.append(

@@ -50,5 +50,6 @@ def _layer(activation: Callable[..., Any], ids: Any, arrays: dict[str, Any]) -> 
     return picks.sum(1).to(x.dtype)
 
 
-def build(activation: str, arrays: dict[str, Any]) -> Callable[..., Any]:
-    return functools.partial(torch.compile(_layer, dynamic=False), _ACTIVATIONS[activation])
+def build(settings: dict[str, Any], arrays: dict[str, Any]) -> Callable[..., Any]:
+    activation = _ACTIVATIONS[settings["activation"]]
+    return functools.partial(torch.compile(_layer, dynamic=False), activation)

@@ -22,33 +22,42 @@ _ACTIVATIONS = {
     "silu": ("unary", _SILU),
     "identity": ("unary", "a"),
 }
-_FP8_BLOCK = {
-    "weight_config": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
-    "input_config": {"dtype": "float8e4m3", "group_size": 128},
-}
+_E4M3 = {"dtype": "float8e4m3"}  # With no groups: a scale for each row, or for each output.
+_INT4 = {"weight_config": {"dtype": "uint4", "group_size": 128}}
 _MXFP4 = {
     "weight_config": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "pad_n_to_multiple": 256,
     "pad_k_to_multiple": 128,
 }
+_FORMATS: dict[str, dict[str, Any]] = {
+    "fp8": {"weight_config": _E4M3, "input_config": _E4M3},
+    "fp8_block": {
+        "weight_config": _E4M3 | {"group_size": 128, "group_size_n": 128},
+        "input_config": _E4M3 | {"group_size": 128},
+    },
+    "int4": _INT4,
+    "int4+fp8": _INT4 | {"input_config": _E4M3},
+    "mxfp4": _MXFP4,
+    "mxfp4+fp8": _MXFP4 | {"input_config": _E4M3},
+}
 
 
-def _projection(arrays: dict[str, Any], name: str) -> Any:
+def _projection(arrays: dict[str, Any], name: str, format_name: str) -> Any:
     codes, scales, bias = (arrays.pop(f"{part}_{name}", None) for part in ("codes", "scales", "b"))
     experts, outputs, row_bytes = codes.shape
-    is_mxfp4 = scales.dtype == torch.uint8
     with torch.device(codes.device):
         layer = HummingLayer(
             shape_n=outputs,
-            shape_k=2 * row_bytes if is_mxfp4 else row_bytes,
+            shape_k=row_bytes if format_name.startswith("fp8") else 2 * row_bytes,
             num_experts=experts,
             has_bias=bias is not None,
             torch_dtype=torch.bfloat16,
-            **(_MXFP4 if is_mxfp4 else _FP8_BLOCK),
+            **_FORMATS[format_name],
         )
+    is_e8m0 = scales.dtype == torch.uint8
     tensors = {
         "weight": codes.contiguous().view(torch.int32),
-        "weight_scale": scales.view(torch.float8_e8m0fnu) if is_mxfp4 else scales,
+        "weight_scale": scales.view(torch.float8_e8m0fnu) if is_e8m0 else scales,
     }
     layer.load_from_tensors(tensors if bias is None else tensors | {"bias": bias})
     layer.transform()
@@ -88,10 +97,10 @@ def _combine(picks: Any, weights: Any) -> Any:
     return terms.sum(1).to(picks.dtype)
 
 
-def build(activation: str, arrays: dict[str, Any]) -> Callable[..., Any]:
+def build(settings: dict[str, Any], arrays: dict[str, Any]) -> Callable[..., Any]:
     """Takes the matrices out of `arrays`."""
-    up, down = _projection(arrays, "in"), _projection(arrays, "down")
-    (kind, expression), pairs = _ACTIVATIONS[activation], arrays["ids"][0].numel()
+    up, down = (_projection(arrays, name, settings["format"]) for name in ("in", "down"))
+    (kind, expression), pairs = _ACTIVATIONS[settings["activation"]], arrays["ids"][0].numel()
     tactics = [
         get_heuristics_config(each.humming_config, pairs, gemm_type="indexed")
         for each in (up, down)
@@ -105,9 +114,10 @@ def build(activation: str, arrays: dict[str, Any]) -> Callable[..., Any]:
             for height, tactic in zip(heights, tactics, strict=True)
         )
         projected = up(own["x"], top_k=ids.shape[1], **up_options)
-        hidden, scales, _ = may_process_input(
+        hidden, group_scales, row_scales = may_process_input(
             down.humming_config, projected, activation_type=kind, activation_impl=expression
         )
+        scales = row_scales if group_scales is None else group_scales
         picks = down(hidden, input_scale=scales, **down_options)
         return _combine(picks.view(*ids.shape, -1), own.get("weights"))
 

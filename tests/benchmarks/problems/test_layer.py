@@ -34,7 +34,8 @@ def test_routings_choose_distinct_experts(routing):
     ids, _ = dataclasses.replace(OLMOE, routing=Routing(routing)).make_routes(1024)[0]
     assert all(len(set(token)) == 8 for token in ids.tolist())
     loads = np.bincount(np.ravel(ids), minlength=64)
-    low, high = {"balanced": (1, 1), "uniform": (1.05, 1.5), "skewed": (4, 8)}[routing]
+    spreads = {"balanced": (1, 1), "uniform": (1.05, 1.5), "skewed": (4, 8), "real": (2.3, 3.4)}
+    low, high = spreads[routing]
     assert low <= loads.max() / loads.mean() <= high
 
 

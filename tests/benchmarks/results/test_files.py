@@ -166,7 +166,7 @@ def test_a_file_where_a_folder_is_needed(tmp_path):
         (STORED[1:].replace("a|b", "é").encode("cp1252"), "Save it as UTF-8"),
         (AMBIGUOUS.encode(), "1,500 could mark decimals or thousands"),
         (STORED.replace("passed", "fine").encode(), "'disposition', must be one of .*fine"),
-        (STORED.replace("\n1,", "\n2,").encode(), "has version 2"),
+        (STORED.replace("\n1,", "\n4,").encode(), "has version 4"),
         (
             STORED.replace(",200,200", ",fast,200").encode(),
             "Row 1 .* 'microseconds', must be .*fast",
