@@ -11,4 +11,7 @@ FORMATS = {
     "mxfp4": WeightFormat("mxfp4"),
     "nvfp4": WeightFormat("nvfp4"),
     "mxfp4_fp8": WeightFormat("mxfp4_fp8"),
+    "int4+fp8": WeightFormat("int4", activations="fp8"),
+    "mxfp4+fp8": WeightFormat("mxfp4", activations="fp8"),
+    "nvfp4+fp8": WeightFormat("nvfp4", activations="fp8"),
 }

@@ -11,6 +11,7 @@ import numpy as np
 from examples.granite.download import download
 from examples.granite.formats import FORMATS
 from examples.granite.model import Granite
+from examples.granite.text import OPTICKS, read_text
 
 WINDOW = 1024  # The text is cut into windows of this many predictions, each read afresh.
 
@@ -45,13 +46,10 @@ def row(name: str, own: Score, baseline: Score) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, default=Path(__file__).with_name("opticks.txt"))
+    parser.add_argument("--text", type=Path, default=OPTICKS)
     parser.add_argument("--weight_formats", nargs="*", choices=FORMATS, default=list(FORMATS))
     options = parser.parse_args()
-    try:
-        text = options.text.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        parser.error(f"{options.text} cannot be read as UTF-8 text: {error}")
+    text = read_text(parser, options.text)
 
     folder, tokenizer = download()
     tokens = tokenizer.encode(text).ids
