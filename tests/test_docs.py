@@ -28,6 +28,7 @@ from tests.support.marks import slow_except
 RUN_ELSEWHERE = {
     ("docs/benchmarks.md", "sh"): "tests/benchmarks/test_commands.py",
     ("docs/checkpoints.md", "python"): "tests/checkpoints/test_guide.py",
+    ("docs/finetuning.md", "python"): "tests/checkpoints/test_guide.py",
     ("docs/porting.md", "python"): "tests/checkpoints/test_porting.py",
     ("docs/tuning.md", "python"): "tests/tuning/test_tuner.py",
 }
