@@ -212,4 +212,5 @@ def test_locks_follow_pyproject():
                 assert f"\n{name}==" in newest and f"\n{name}==" in oldest, "run scripts/lock"
     for requirement in project["dependencies"]:
         if requirement.startswith(("flax>=", "jax>=")):
-            assert f"\n{requirement.replace('>=', '==')}\n" in oldest, "update oldest.in"
+            least = requirement.split(",")[0].replace(">=", "==")
+            assert f"\n{least}\n" in oldest, "update oldest.in"
