@@ -25,7 +25,7 @@ from moe_jax._quant.rounding import (
     scale_for,
     spread,
 )
-from pallas_kernels.contract import TOP_SCALE_EXPONENT, Coding
+from pallas_kernels.contract import MX_SCALE_SPAN, TOP_SCALE_EXPONENT, Coding
 
 
 class Parts(NamedTuple):
@@ -162,6 +162,9 @@ class Scheme:
         largest = jnp.abs(_decode_scales(parts.scales)).max(0, keepdims=True)
         powers = jnp.maximum(exponent(largest) - TOP_SCALE_EXPONENT, -126)
         values = self.decode(parts._replace(global_scale=jnp.float32(1)), self.block)
+        if self.coding.kind == "mxfp4":  # So that every weight is exact, or zero with its group.
+            is_lost = parts.scales.max(0) - parts.scales > MX_SCALE_SPAN
+            values = jnp.where(spread(is_lost, self.block, values.shape), 0, values)
         rounded = E4M3.round(values * power_of_two(-powers)) * power_of_two(powers)
         return rounded if parts.global_scale is None else rounded * parts.global_scale
 

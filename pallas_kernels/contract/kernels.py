@@ -31,7 +31,6 @@ class Kernels:
     gpu: Gpu
     choices: type[Choices[Any]]
     decoders: Collection[str]  # The kinds of packed `Coding` that `tiled_matmul` takes.
-    decodes_to_fp8: bool  # Whether it also takes them with `Coding.to_fp8`.
     fused_roundings: tuple[Rounding, ...]  # Those that it can apply to its result.
     takes_one_token: bool  # Whether it and `combine` take a `OneToken`, in place of a sort.
     training_step: int  # The kernels for gradients need I to be a multiple of this.

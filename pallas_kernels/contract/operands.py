@@ -21,6 +21,7 @@ FP8_BLOCK = 128  # Inputs that one fp8 wgmma group spans, and the side of a bloc
 MX_BLOCK = 32
 # With `Coding.to_fp8`, a column's largest scale gets this exponent. Codes up to 15 then fit e4m3.
 TOP_SCALE_EXPONENT = 3
+MX_SCALE_SPAN = 11  # An "mxfp4" group that lies more binades below that is taken for zero.
 WIDTH_STEP = 64  # The Hopper kernels work on whole multiples of this, along K and N.
 WORDS = 8  # uint32 words in one column of a block of packed codes.
 

@@ -20,7 +20,6 @@ def kernels_for(gpu: Gpu) -> Kernels:
         gpu=gpu,
         choices=HopperChoices,
         decoders=DECODERS,
-        decodes_to_fp8=False,
         fused_roundings=("block", "block_up", "mx"),
         takes_one_token=True,
         training_step=WIDTH_STEP,

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 type Layout = Any
 
-WARPGROUP = 128  # CUDA threads in one Pallas thread.
+WARP, WARPGROUP = 32, 128  # The latter is how many CUDA threads one Pallas thread has.
 NOWHERE = -1  # An index that `ptx.take` reads as zero and `ptx.put` skips.
 SWIZZLE_BYTES = 128  # The widest row that shared memory swizzles.
 
@@ -29,6 +29,10 @@ def row_tiling(dtype: DTypeLike, width: int | None = None) -> tuple[Any, ...]:
 ROW_TILING, SQUARE_TILING = row_tiling(jnp.bfloat16), _swizzled_tiles(64, 64, 2)
 SWIZZLE_ONLY = SQUARE_TILING[1:]  # For a buffer whose last two axes are one such square.
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)  # Of a vector with an entry per row of an accumulator.
+# Of a vector that each warp holds whole, dealt out to its lanes.
+PER_LANE = plgpu.Layout.TILED(
+    plgpu.Tiling(((WARP,), (1,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
+)
 
 
 def divide_up(dividend: jax.Array, divisor: jax.Array | int) -> jax.Array:

@@ -10,10 +10,12 @@ import pytest
 import moe_jax
 from moe_jax._tuning import trial
 from tests.support.data import normal, random_experts
-from tests.support.formats import FORMATS, name_of
+from tests.support.formats import FORMATS, TO_FP8, name_of
 from tests.support.targets import CARD, on
 
-_KINDS = {"bf16": None, "fp16": None, "train": None} | {name_of(each): each for each in FORMATS}
+_KINDS = {"bf16": None, "fp16": None, "train": None} | {
+    name_of(each): each for each in FORMATS + TO_FP8
+}
 _TOKENS = (1, 2), (2, 40), (40, 600), (600, 3000)  # Each kind gets a shape from each range.
 _ROUTINGS = 60
 

@@ -17,8 +17,11 @@ from tests.ops.test_quantized import e4m3, rounded_rows
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.marks import slow_except
 from tests.support.meshes import parallel_over
+from tests.support.races import interpreted_without_a_race
 from tests.support.targets import (
+    CARD,
     CARDS,
+    INTERPRETED_SLOW,
     TRITON,
     TRITON_CARD,
     needs_triton,
@@ -32,7 +35,7 @@ FORMATS = {name: WeightFormat(name, activations="fp8") for name in NAMES} | {
     "int4_per_output": WeightFormat("int4", None, activations="fp8"),
 }
 every_format = pytest.mark.parametrize("weight_format", FORMATS.values(), ids=FORMATS)
-KERNELS = TRITON
+KERNELS = INTERPRETED_SLOW, CARD, *TRITON
 
 
 def documented_weights(w):
@@ -42,6 +45,8 @@ def documented_weights(w):
         return exact
     scales = 2 ** (scales - 127) if w.format.name == "mxfp4" else np.abs(scales)
     unit = np.float32(2 ** (np.floor(np.log2(scales.max(1, keepdims=True))) - 3))
+    if w.format.name == "mxfp4":
+        exact = exact * (scales >= unit * 2.0**-8).repeat(32, 1)[:, : exact.shape[1]]
     if w.global_scale is None:
         return e4m3(exact / unit) * unit
     inner = dequantize(dataclasses.replace(w, global_scale=jnp.ones_like(w.global_scale)))
@@ -70,11 +75,37 @@ def test_so_does_a_card_without_fp8():
         multiplies_the_documented_values("triton", FORMATS["nvfp4"])
 
 
-def test_mxfp4_is_exact_down_to_2_to_the_minus_11_of_an_outputs_largest_scale():
-    codes, scales = np.ones((1, 96, 1), np.uint8), np.uint8([127, 116, 115]).reshape(1, 3, 1)
-    rhs = QuantizedArray.from_codes(codes, scales, FORMATS["mxfp4"])
+def test_mxfp4_is_exact_down_to_2_to_the_minus_11_of_an_outputs_largest_scale_and_then_zero():
+    codes, scales = np.uint8([1, 1, 7]).repeat(32), np.uint8([127, 116, 115])
+    rhs = QuantizedArray.from_codes(codes[None, :, None], scales[None, :, None], FORMATS["mxfp4"])
     y = grouped_matmul(448 * jnp.eye(96)[::32], rhs, [3]) / 448
     np.testing.assert_array_equal(y[:, 0], [0.5, 2.0**-12, 0])
+
+
+def random_codes(weight_format, inputs, outputs):
+    """An output's scales span more than e4m3 does, and the outputs differ in size."""
+    rng, name = np.random.default_rng(0), weight_format.name
+    shape = 1, -(-inputs // (weight_format.group_size or inputs)), outputs
+    powers, others = rng.integers(-14, 1, shape) - rng.integers(0, 9, outputs), {}
+    scales = np.float32(2.0**powers * rng.uniform(-2, 2, shape))
+    if name == "mxfp4":
+        scales = np.uint8(127 + powers)
+    if name == "nvfp4":
+        scales = np.maximum(np.abs(scales) * 200, 2**-9).astype(jnp.float8_e4m3fn)
+        others = {"global_scale": np.float32([0.25])}
+    if weight_format.zero_point:
+        others = {"zero_points": rng.integers(0, 16, shape, np.uint8)}
+    codes = rng.integers(0, 16, (1, inputs, outputs), np.uint8)
+    return QuantizedArray.from_codes(codes, scales, weight_format, **others)
+
+
+@on("interpreted", CARD, *TRITON)
+@pytest.mark.parametrize("name", slow_except(FORMATS, "mxfp4"))
+def test_the_kernels_decode_each_weight_as_documented(backend, name):
+    rhs, sizes = random_codes(FORMATS[name], 320, 64), 2.0 ** (np.arange(320)[:, None] % 5)
+    lhs = jnp.asarray(448 * sizes * np.eye(320), jnp.bfloat16)
+    decoded = grouped_matmul(lhs, rhs, [320], None, jnp.float32, backend=backend) / (448 * sizes)
+    np.testing.assert_allclose(decoded, documented_weights(rhs)[0], rtol=1e-6)
 
 
 @on("xla", *KERNELS)
@@ -83,7 +114,21 @@ def test_a_layer_on_sizes_that_no_block_divides(backend, name):
     check(backend, quantize(random_experts(2, 192, 320, bias=True), FORMATS[name]), 45)
 
 
-@on(TRITON_CARD)
+@on(*KERNELS)
+def test_one_token_in_float16_on_matrices_shallower_than_a_step(backend):
+    experts = quantize(random_experts(2, 64, 64, bias=True), FORMATS["int4_zero"])
+    x, routes = normal(0, (1, 64), jnp.float16), random_routes(1, 2, 2)
+    expected = moe_jax.apply_experts(x.astype(jnp.float32), *routes, experts, backend="reference")
+    assert_close(moe_jax.apply_experts(x, *routes, experts, backend=backend), expected, 1e-2)
+
+
+@pytest.mark.slow
+def test_there_is_no_race():
+    with interpreted_without_a_race():
+        check("hopper", quantize(random_experts(2, 192, 64), FORMATS["mxfp4"]), 3)
+
+
+@on(CARD, TRITON_CARD)
 @every_format
 @pytest.mark.parametrize("tokens", [45, 3000])
 def test_at_real_sizes(backend, weight_format, tokens):
@@ -103,7 +148,11 @@ def test_gradients_pass_straight_through_both_roundings(backend):
 
     x = normal(0, (40, 128))
     assert_close(gradients(backend, x), gradients("reference", x.astype(jnp.float32)), 1e-2)
-    lhs, rhs = x.astype(jnp.float32), experts.w_up
+
+
+@on("xla", *TRITON)
+def test_so_does_that_of_float32_rows_in_grouped_matmul(backend):
+    lhs, rhs = normal(0, (40, 128), jnp.float32), quantize(normal(1, (2, 128, 64)), FORMATS["int4"])
     dx = jax.grad(lambda lhs: grouped_matmul(lhs, rhs, [40, 0], backend=backend).sum())(lhs)
     assert_close(dx[:1], dequantize(rhs)[:1].sum(2), 1e-3)
 

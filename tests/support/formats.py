@@ -13,10 +13,16 @@ OPTIONS = {
     "fp8_block_power_of_two": WeightFormat("fp8_block", power_of_two=True),
     "int8_groups_zero": WeightFormat("int8", group_size=32, zero_point=True),
 }
+# One for each decoder. tests/quant/test_fp8_activations.py checks their values.
+TO_FP8 = [
+    dataclasses.replace(each, activations="fp8")
+    for each in (WeightFormat("mxfp4"), WeightFormat("nvfp4"), FORMATS[-1])
+]
 
 
 def name_of(weight_format):
-    return weight_format.name + "+zero" * weight_format.zero_point
+    name = weight_format.name + "+zero" * weight_format.zero_point
+    return name + "+fp8" * bool(weight_format.activations)
 
 
 def with_input_scale(fp8_matrices, scales):

@@ -12,11 +12,11 @@ from moe_jax._experts.activations import ACTIVATIONS
 from moe_jax._tuning import trial
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import normal, random_experts, random_routes
-from tests.support.formats import FORMATS, name_of
+from tests.support.formats import FORMATS, TO_FP8, name_of
 from tests.support.targets import CARD, TRITON_CARD, assume_h100, on
 
 SWIGLU = ACTIVATIONS["swiglu"]
-KINDS = {"bf16": None, "train": None} | {name_of(each): each for each in FORMATS}
+KINDS = {"bf16": None, "train": None} | {name_of(each): each for each in FORMATS + TO_FP8}
 PARTS = 5  # A kind's tactics take minutes to compile, so workers share them out.
 
 

@@ -47,8 +47,6 @@ class TiledBackend(Backend):
             kernels = self.kernels(self.dtypes[0])
             if coding.is_packed and coding.kind not in kernels.decoders:
                 return f"the kernels have no decoder for {coding.kind}"
-            if coding.to_fp8 and not kernels.decodes_to_fp8:
-                return f"the kernels do not decode {coding.kind} to fp8"
         return super().obstacle(problem)
 
     def product_obstacle(self, product: Product, lhs: Any, rhs: Any) -> str | None:

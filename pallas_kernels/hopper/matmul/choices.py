@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 from pallas_kernels.contract import DENSE, FP8_BLOCK, Choices, Form, busy_expert_rows
+from pallas_kernels.hopper.common import SWIZZLE_BYTES
 from pallas_kernels.hopper.matmul.tactic import (
     BARRIER_BYTES,
     CHUNK,
@@ -68,7 +69,7 @@ class HopperChoices(Choices[HopperTactic]):
             yield dataclasses.replace(usual, stages=most)
         elif most > MIN_STAGES:
             yield dataclasses.replace(usual, stages=max(MIN_STAGES, most // 2))
-        if self._decodes_in_registers and usual.depth > CHUNK:
+        if self._decodes_in_registers and usual.depth * self.coding.row_item_bytes > SWIZZLE_BYTES:
             yield self._with_stages(dataclasses.replace(usual, depth=usual.depth // 2))
         if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
             yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _NARROW_BANDS)
@@ -116,6 +117,8 @@ class HopperChoices(Choices[HopperTactic]):
             return CHUNK
         if not self.coding.is_packed:
             return FP8_BLOCK if self.coding.kind == "fp8" else CHUNK
+        if self.coding.to_fp8:
+            return 256 if tile_rows == 16 and self.shape[1] >= 256 else FP8_BLOCK
         is_lightest = (tile_rows, self.coding.bits) == (16, 4)
         deepest = min(256 if is_lightest else 128 if tile_rows <= 96 else CHUNK, self.shape[1])
         return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)

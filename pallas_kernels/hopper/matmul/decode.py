@@ -18,7 +18,7 @@ from pallas_kernels.hopper import ptx
 from pallas_kernels.hopper.common import along
 from pallas_kernels.hopper.matmul.tactic import CHUNK
 
-_SLOT_DEPTH = 2 * WORDS
+SLOT_DEPTH = 2 * WORDS
 _MANTISSA_BITS, _EXPONENT_BIAS = 7, 127  # Of bfloat16.
 _PLUS_128 = 0x4300  # The bfloat16 128, whose last mantissa bit is worth 1.
 
@@ -54,13 +54,13 @@ def operands(
     def pairs_at(first: int) -> jax.Array:
         block, in_block = divmod(first, coding.block_depth)
         decoder = decoder_of(first // (coding.group or depth))
-        pairs = decoder(words[block], in_block // _SLOT_DEPTH)
+        pairs = decoder(words[block], in_block // SLOT_DEPTH)
         if dtype == jnp.bfloat16:
             return pairs
         return ptx.pairs_to_float16(pairs, shortfall(coding, jnp.bfloat16))
 
     for start in range(0, depth, CHUNK):
-        yield ptx.from_slots([*map(pairs_at, range(start, start + CHUNK, _SLOT_DEPTH))], dtype)
+        yield ptx.from_slots([*map(pairs_at, range(start, start + CHUNK, SLOT_DEPTH))], dtype)
 
 
 def _twice(half: int) -> jax.Array:
@@ -71,8 +71,13 @@ def _power_of_two(power: int) -> jax.Array:
     return _twice((power + _EXPONENT_BIAS) << _MANTISSA_BITS)
 
 
-def _spread(per_column: jax.Array) -> jax.Array:
+def spread(per_column: jax.Array) -> jax.Array:
     return along(per_column, (CHUNK, WORDS), 0)
+
+
+def as_pairs(per_column: jax.Array) -> jax.Array:
+    """Cuts float32 to bfloat16, for both halves of each word."""
+    return spread((lax.bitcast_convert_type(per_column, jnp.uint32) >> 16) * _twice(1))
 
 
 def _e2m1(words: jax.Array, slot: int) -> jax.Array:
@@ -84,7 +89,7 @@ def _e2m1(words: jax.Array, slot: int) -> jax.Array:
 
 
 def _scaled_e2m1(boosted_scales: jax.Array) -> Decoder:
-    factors = _spread(boosted_scales)
+    factors = spread(boosted_scales)
     return lambda words, slot: ptx.multiply_pairs(_e2m1(words, slot), factors)
 
 
@@ -111,14 +116,14 @@ def _less_128(words: jax.Array, slot: int) -> jax.Array:
 def _int8(scales: jax.Array | None = None, zero_points: jax.Array | None = None) -> Decoder:
     if zero_points is None:
         return _scaled(_less_128, scales)
-    zeros = _spread(_less_128(zero_points.astype(jnp.uint32) * _twice(1), 0))
+    zeros = spread(_less_128(zero_points.astype(jnp.uint32) * _twice(1), 0))
     return _scaled(lambda words, slot: ptx.subtract_pairs(_less_128(words, slot), zeros), scales)
 
 
 def _int4(scales: jax.Array | None = None, zero_points: jax.Array | None = None) -> Decoder:
     zeros = _twice(_PLUS_128 + 8)
     if zero_points is not None:
-        zeros = _spread((zero_points.astype(jnp.uint32) + _PLUS_128) * _twice(1))
+        zeros = spread((zero_points.astype(jnp.uint32) + _PLUS_128) * _twice(1))
 
     def steps(words: jax.Array, slot: int) -> jax.Array:
         return ptx.subtract_pairs(ptx.mask_and_flip(words >> 4 * slot, 0x000F, _PLUS_128), zeros)
@@ -133,10 +138,7 @@ def _scaled(steps: Decoder, scales: jax.Array | None) -> Decoder:
     # As two bfloat16, a scale keeps enough bits for each weight to be rounded only once.
     bits = lax.bitcast_convert_type(scales, jnp.uint32)
     rest = scales - lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
-    high, low = (
-        _spread((part >> 16) * _twice(1))
-        for part in (bits, lax.bitcast_convert_type(rest, jnp.uint32))
-    )
+    high, low = as_pairs(scales), as_pairs(rest)
 
     def decode(words: jax.Array, slot: int) -> jax.Array:
         exact = steps(words, slot)

@@ -130,8 +130,11 @@ class Store:
         )
         # Without padding, the rows after the live ones are the next expert's.
         has_no_padding = self.operands.group_starts is not None
-        if self.out_gmem.values.dtype.itemsize == 4:
-            layout = plgpu.Layout.WGMMA_TRANSPOSED if self.tactic.swap else plgpu.Layout.WGMMA
+        is_wide, layout = self.out_gmem.values.dtype.itemsize == 4, plgpu.Layout.WGMMA
+        if is_wide and self.tactic.swap:
+            at = self._first_row(chunk), chunk.column, chunk.live_rows
+            ptx.put_turned(self.out_gmem.values, *at, values)
+        elif is_wide:
             self._put_live_rows(chunk, plgpu.layout_cast(values, layout), layout)
         elif self.rule == "mx":
             self._store_mx(chunk, values)
@@ -170,12 +173,13 @@ class Store:
         codes = (rounding.fp8_codes(piece, scales, plgpu.Layout.WGMMA) for piece in pieces)
         return list(zip(chunks, codes, strict=True))
 
+    def _first_row(self, chunk: Tile) -> jax.Array:
+        starts_gmem = self.operands.group_starts
+        return chunk.row if starts_gmem is None else starts_gmem[chunk.expert] + chunk.row_in_expert
+
     def _put_live_rows(self, chunk: Tile, values: jax.Array, layout: Layout) -> None:
-        shape, first_row = values.shape, chunk.row
-        if self.operands.group_starts is not None:
-            first_row = self.operands.group_starts[chunk.expert] + chunk.row_in_expert
-        axes = (1, 0) if layout == plgpu.Layout.WGMMA_TRANSPOSED else (0, 1)
-        row, column = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in axes)
+        shape, first_row = values.shape, self._first_row(chunk)
+        row, column = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in (0, 1))
         row = jnp.where(row < chunk.live_rows, first_row + row, NOWHERE)
         values = values.astype(self.out_gmem.values.dtype)
         ptx.put(self.out_gmem.values, row, chunk.column + column, values=values, layout=layout)

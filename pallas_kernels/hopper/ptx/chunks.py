@@ -10,10 +10,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.contract import Ref
-from pallas_kernels.hopper.common import SWIZZLE_BYTES, row_tiling
+from pallas_kernels.hopper.common import PER_LANE, SWIZZLE_BYTES, WARP, row_tiling
 from pallas_kernels.hopper.ptx import builder
 from pallas_kernels.hopper.ptx.builder import Value, constant, thread_bits, weighted
 from pallas_kernels.hopper.ptx.pairs import unpack_pairs
@@ -49,6 +49,32 @@ def from_slots(slots: list[jax.Array], dtype: DTypeLike) -> jax.Array:
         return mgpu.FragmentedArray(_registers=grid, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
     return view(slots)
+
+
+@builder.with_twin(lambda values, size: values[:size])
+def from_lanes(values: jax.Array, size: int) -> jax.Array:
+    """The first `size` of float32 in `PER_LANE`, laid out to run along an accumulator's rows."""
+    layout = _LAYOUT.reduce(0)
+    result = plgpu.ShapeDtypeStruct((size,), values.dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(PER_LANE,), return_type=result)
+    def shuffle(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        sources, own = list(builder.leading_elements(values)), weighted((thread_bits(0, 2), 2))
+        grid = np.empty(layout.to_mgpu().registers_shape((size,)), object)
+        for i in range(grid.size):
+            source, first = divmod(8 * i, WARP)
+            pair = mgpu.utils.inline_ptx(
+                f"{{ .reg .b32 at; add.s32 at, $3, {first}; shfl.sync.idx.b32 $0, $2, at, 31, -1; "
+                "add.s32 at, at, 1; shfl.sync.idx.b32 $1, $2, at, 31, -1; }",
+                sources[source],
+                own,
+                result_types=[ir.F32Type.get()] * 2,
+                convergent=True,
+            )
+            grid.flat[i] = vector.from_elements(ir.VectorType.get((2,), ir.F32Type.get()), pair)
+        return mgpu.FragmentedArray(_registers=grid, _layout=layout.to_mgpu(), _is_signed=None)
+
+    return shuffle(values)
 
 
 def _plain_store(chunk: jax.Array, target_smem: Ref, transpose: bool) -> None:

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels.contract import Ref
 from pallas_kernels.hopper.common import Layout
@@ -51,8 +51,6 @@ def take(ref_gmem: Ref, *indices: jax.Array, layout: Layout) -> jax.Array:
 
 
 def _plain_put(ref_gmem: Ref, *indices: jax.Array, values: jax.Array, layout: Layout) -> None:
-    if layout == plgpu.Layout.WGMMA_TRANSPOSED:  # Its neighbours run down the first axis.
-        indices, values = tuple(index.T for index in indices), values.T
     # Neighbours go in runs as long as possible, because each store is slow to interpret.
     length = math.gcd(values.shape[-1], ref_gmem.shape[-1]) if _vector_length(layout) > 1 else 1
     *starts, runs = (a.reshape(-1, length) for a in jnp.broadcast_arrays(*indices, values))
@@ -79,6 +77,49 @@ def put(ref_gmem: Ref, *indices: jax.Array, values: jax.Array, layout: Layout) -
             _store(register, *place)
 
     store(ref_gmem, arrays)
+
+
+def _plain_put_turned(
+    ref_gmem: Ref, row: jax.Array, column: jax.Array, count: jax.Array, values: jax.Array
+) -> None:
+    @pl.loop(0, jnp.where(column < ref_gmem.shape[1], count, 0))
+    def _(i: jax.Array) -> None:
+        ref_gmem[row + i, pl.ds(column, len(values))] = values[:, i]
+
+
+@builder.with_twin(_plain_put_turned)
+def put_turned(
+    ref_gmem: Ref, row: jax.Array, column: jax.Array, count: jax.Array, values: jax.Array
+) -> None:
+    """Stores the first `count` columns of a 32-bit accumulator [64, N] as rows, from `row` on.
+
+    The rows must exist, and `column` must leave room for all 64 or none. With `put`, the compiler
+    would work out every index ahead, and spill them.
+    """
+    scalar = plgpu.Layout.WG_SPLAT(())
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), [scalar] * 3, plgpu.Layout.WGMMA))
+    def store(_: Any, memref: Value, scalars: list[Any], values: mgpu.FragmentedArray) -> None:
+        row, column, count = (each.registers.item() for each in scalars)
+        down = builder.weighted((builder.thread_bits(0, 2), 2))
+        across = builder.weighted((builder.thread_bits(5, 2), 16), (builder.thread_bits(2, 3), 1))
+        at = [arith.addi(row, down), arith.addi(column, across)]
+        address, in_bounds = builder.locate(memref, at)
+        own_count = arith.select(in_bounds, arith.subi(count, down), builder.constant(0))
+        row_bytes = 4 * memref.type.get_strides_and_offset()[0][0]
+        for i, (upper, lower) in enumerate(values.registers.reshape(-1, 2)):
+            for j in range(2):
+                offset = (8 * i + j) * row_bytes
+                mgpu.utils.inline_ptx(
+                    f"{{ .reg .pred live; setp.gt.s32 live, $1, {8 * i + j}; "
+                    f"@live st.global.b32 [$0 + {offset}], $2; "
+                    f"@live st.global.b32 [$0 + {offset + 32}], $3; }}",
+                    address,
+                    own_count,
+                    *(llvm.extractelement(pair, builder.constant(j)) for pair in (upper, lower)),
+                )
+
+    store(ref_gmem, [jnp.int32(each) for each in (row, column, count)], values)
 
 
 @builder.with_twin(lambda *_, layout: None)

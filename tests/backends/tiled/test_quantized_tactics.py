@@ -11,7 +11,7 @@ from moe_jax import WeightFormat
 from tests.backends.tiled.test_quantized_kernels import check
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import random_experts
-from tests.support.formats import FORMATS, name_of
+from tests.support.formats import FORMATS, TO_FP8, name_of
 from tests.support.targets import CARD, on
 
 # With 32 experts and top-4, these token counts get every tile height.
@@ -26,6 +26,9 @@ def _cases():
         for tokens in _TOKENS if heaviest else (1, 32, 8192):
             marks = () if (name, tokens) in _QUICK else pytest.mark.slow
             yield pytest.param(weight_format, tokens, marks=marks, id=f"{name}-{tokens}")
+    for weight_format, tokens in [(TO_FP8[0], 1), *((each, 8192) for each in TO_FP8)]:
+        name = f"{name_of(weight_format)}-{tokens}"
+        yield pytest.param(weight_format, tokens, marks=pytest.mark.slow, id=name)
 
 
 @pytest.mark.compile
@@ -39,6 +42,7 @@ def test_compiles_cleanly_and_never_expands_the_weights(weight_format, tokens):
     report = compile_for_h100(layer, spec(tokens, 2880), *routes, experts)
 
     roundings = {"fp8": 2, "fp8_block": 1, "mxfp4_fp8": 1}.get(weight_format.name, 0)
+    roundings += 2 * bool(weight_format.activations)
     sorts = ["sort"] * (tokens > 1)
     assert_clean(report, *sorts, "up", "down", "combine", *["quantize"] * roundings)
     assert " fusion(" not in report.hlo

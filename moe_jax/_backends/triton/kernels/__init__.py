@@ -35,7 +35,6 @@ def kernels_for(gpu: Gpu, precision: str) -> Kernels:
         gpu=gpu,
         choices=TritonChoices,
         decoders=DECODERS,
-        decodes_to_fp8=True,
         fused_roundings=(),
         takes_one_token=False,
         training_step=1,

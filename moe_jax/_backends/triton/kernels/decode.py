@@ -16,11 +16,12 @@ from moe_jax._backends.triton.kernels.bits import (
 )
 from moe_jax._backends.triton.kernels.indices import both, in_matrix, is_below
 from moe_jax._backends.triton.kernels.tile import Tile
-from pallas_kernels.contract import FP8_BLOCK, TOP_SCALE_EXPONENT, WORDS
+from pallas_kernels.contract import FP8_BLOCK, MX_SCALE_SPAN, TOP_SCALE_EXPONENT, WORDS
 
 DECODERS = "int8", "int4", "mxfp4", "nvfp4"  # The branches of `decode_step`.
 _FP8_BLOCK, _WORDS = tl.constexpr(FP8_BLOCK), tl.constexpr(WORDS)
 _UNIT_OF_TOP = tl.constexpr(2.0**-TOP_SCALE_EXPONENT)
+_LEAST_MX_SCALE = tl.constexpr(2.0 ** (TOP_SCALE_EXPONENT - MX_SCALE_SPAN))  # In units.
 _SCANNED = tl.constexpr(16)  # Groups whose scales are compared at a time.
 _PLUS_2_TO_23 = tl.constexpr(0x4B000000)  # The float32 whose last mantissa bit is worth 1.
 # With its sign in bit 31 and its magnitude in bits 24 to 22, an e2m1 code is its value times 2⁻¹²⁶.
@@ -82,6 +83,9 @@ def decode_to_fp8(
     # By its bits, a power of two has an exact inverse.
     inverse = float_of(0x7F000000 - unit.to(tl.int32, bitcast=True))
     values = decode_step(matrix, step, tile, static) * inverse[None, :]
+    if static.kind == "mxfp4":
+        scales = _scale_values(_per_weight(matrix[1], step, tile, static), static)
+        values = tl.where(scales * inverse[None, :] < _LEAST_MX_SCALE, 0.0, values)
     return values.to(tl.float8e4nv) if static.has_fp8 else encode_e4m3(values, False)
 
 

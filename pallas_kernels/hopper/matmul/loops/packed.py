@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,16 @@ from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 # TMA is slow on short runs, so it sees the words of this many columns as one, the longest it takes.
 RUN_COLUMNS = 32
 _RUN_WORDS = RUN_COLUMNS * WORDS
+
+# From a stage and how many of its inputs count, to a chunk's weights, 64 inputs a time.
+type Decode = Callable[[jax.Array, int], Iterator[Any]]
+
+
+class Chunk(NamedTuple):
+    """64 columns of a tile."""
+
+    matrix: int
+    column: jax.Array
 
 
 def in_runs(w: Quantized) -> Quantized:
@@ -44,7 +54,8 @@ class PackedLoop(MainLoop):
     def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
         assert tactic.swap
         coding, each = operands.coding, (tactic.stages, len(operands.weights))
-        blocks, groups = tactic.depth // coding.block_depth, coding.groups_in(tactic.depth)
+        depth = min(tactic.depth, operands.weights[0].inputs)
+        blocks, groups = depth // coding.block_depth, coding.groups_in(depth)
         runs = tactic.tile_columns // RUN_COLUMNS
         return {"codes": plgpu.SMEM((*each, blocks, runs, _RUN_WORDS), jnp.uint32)} | {
             name: plgpu.SMEM((*each, groups, tactic.tile_columns), array.dtype)
@@ -63,23 +74,31 @@ class PackedLoop(MainLoop):
                 yield source.at[tile.expert, down, across], target
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
-        tactic, width = self.tactic, self.tactic.consumer_columns
-        chunks = [
-            (i, consumer * width + column)
+        chunks = self._chunks(consumer)
+        decoders = [functools.partial(self._decode, chunk) for chunk in chunks]
+        return self._sum(first_step, tile, chunks, decoders)
+
+    def _chunks(self, consumer: jax.Array) -> list[Chunk]:
+        width = self.tactic.consumer_columns
+        return [
+            Chunk(i, consumer * width + column)
             for i in range(len(self.operands.weights))
             for column in range(0, width, CHUNK)
         ]
 
+    def _sum(
+        self, first_step: jax.Array, tile: Tile, chunks: list[Chunk], decoders: Sequence[Decode]
+    ) -> list[jax.Array]:
+        tactic = self.tactic
+
         def accumulate(depth: int, step_in_tile: Any, totals: list[jax.Array]) -> list[jax.Array]:
             stage = self.ring.acquire(first_step + step_in_tile)
-            streams = [self._decode(stage, depth, *chunk) for chunk in chunks]
-            for part in range(depth // CHUNK):
-                for j, stream in enumerate(streams):
-                    x_smem = self.x_smem.at[stage, part]
-                    totals[j] = ptx.wgmma_from_registers(totals[j], next(stream), x_smem)
-                    plgpu.wgmma_wait(1)  # Frees the registers of the operand before this one.
-                    if part == j == 0:
-                        self.ring.release_before(first_step, step_in_tile)
+            streams = [decoder(stage, depth) for decoder in decoders]
+            for part, j in self._turns(depth // CHUNK, len(chunks)):
+                totals[j] = self._start(totals[j], next(streams[j]), stage, part)
+                plgpu.wgmma_wait(1)  # Frees the registers of the operand before this one.
+                if part == j == 0:
+                    self.ring.release_before(first_step, step_in_tile)
             # The last wgmma runs on while the next step is decoded. With one chunk, ptxas would
             # then serialise them all.
             return totals if len(chunks) > 1 else ptx.finish_wgmma(totals)
@@ -89,11 +108,13 @@ class PackedLoop(MainLoop):
 
         # The loop hides these loads, but a tall tile's has no registers to spare for them.
         factors = load_factors() if tactic.is_short else None
-        zeros = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
-        # Decoding is the cost here, so a last step stops at the end of `x`.
-        rest = self.operands.x.shape[1] % tactic.depth if tactic.split_k == 1 else 0
-        whole_steps = self.steps - bool(rest)
-        totals = lax.fori_loop(0, whole_steps, functools.partial(accumulate, tactic.depth), zeros)
+        totals = [ptx.zero_accumulator((CHUNK, tactic.tile_rows)) for _ in chunks]
+        # Decoding is the cost here, so a last step stops at the end of the weights.
+        rest = self.operands.weights[0].inputs % tactic.depth if tactic.split_k == 1 else 0
+        if whole_steps := self.steps - bool(rest):
+            totals = lax.fori_loop(
+                0, whole_steps, functools.partial(accumulate, tactic.depth), totals
+            )
         if rest:
             totals = accumulate(rest, whole_steps, totals)
         factors = factors or load_factors()
@@ -104,29 +125,37 @@ class PackedLoop(MainLoop):
             for total, factor in zip(totals, factors, strict=True)
         ]
 
-    def _decode(
-        self, stage: jax.Array, depth: int, i: int, column: jax.Array
-    ) -> Iterator[jax.Array]:
-        """Reads 64 columns of matrix i from a stage, and yields their weights, 64 inputs a time."""
-        smem = {name: buffer.at[stage, i] for name, buffer in self.weights_smem.items()}
-        runs = pl.ds(lax.div(column, jnp.int32(RUN_COLUMNS)), CHUNK // RUN_COLUMNS)
+    @staticmethod
+    def _turns(parts: int, chunks: int) -> list[tuple[int, int]]:
+        """The order of a step's wgmmas, by their 64 inputs and their chunk."""
+        return [(part, j) for part in range(parts) for j in range(chunks)]
 
-        def words_of(block: int) -> jax.Array:
-            return ptx.load_words(smem["codes"].at[block, runs], (CHUNK, WORDS))
+    def _start(self, total: jax.Array, weights: Any, stage: jax.Array, part: int) -> jax.Array:
+        return ptx.wgmma_from_registers(total, weights, self.x_smem.at[stage, part])
+
+    def _decode(self, chunk: Chunk, stage: jax.Array, depth: int) -> Iterator[jax.Array]:
+        load_words = functools.partial(ptx.load_words, shape=(CHUNK, WORDS))
+        words, groups = self._read(chunk, stage, depth, load_words)
+        return decode.operands(self.operands.coding, self.operands.x.dtype, words, groups)
+
+    def _read(
+        self, chunk: Chunk, stage: jax.Array, depth: int, load_words: Callable[[Ref], jax.Array]
+    ) -> tuple[list[jax.Array], list[dict[str, jax.Array]]]:
+        """Each block's codes and each group's scales, all at once so that the loads overlap."""
+        smem = {name: buffer.at[stage, chunk.matrix] for name, buffer in self.weights_smem.items()}
+        runs = pl.ds(lax.div(chunk.column, jnp.int32(RUN_COLUMNS)), CHUNK // RUN_COLUMNS)
 
         def group_of(group: int) -> dict[str, jax.Array]:
-            at = group, pl.ds(column, CHUNK)
+            at = group, pl.ds(chunk.column, CHUNK)
             return {
                 name: plgpu.load(buffer.at[at], layout=PER_ROW, optimized=False)
                 for name, buffer in smem.items()
                 if name != "codes"
             }
 
-        # All loads come before any use, so that they overlap.
         coding = self.operands.coding
-        words = [words_of(block) for block in range(depth // coding.block_depth)]
-        groups = [group_of(group) for group in range(coding.groups_in(depth))]
-        return decode.operands(coding, self.operands.x.dtype, words, groups)
+        words = [load_words(smem["codes"].at[i, runs]) for i in range(depth // coding.block_depth)]
+        return words, [group_of(group) for group in range(coding.groups_in(depth))]
 
     def _factor(self, tile: Tile, i: int, column: jax.Array) -> jax.Array:
         """What decoding left out of 64 columns of matrix i: a number, or one for each."""
