@@ -159,7 +159,7 @@ class Operands(NamedTuple):
     # int32 [E + 1]: `x` and the output have no padding, and expert e starts at this row of both.
     # Output rows before the first entry, and from the last one on, are zero.
     group_starts: Ref | None = None
-    x_scales: Ref | None = None  # With fp8 weights, `x` holds codes: see `Rows`.
+    x_scales: Ref | None = None  # If `x` holds fp8 codes: see `Rows`.
     # More products to add: each has an x and weights, and with fp8 also the scales of that x.
     plus: tuple[tuple[Ref, ...], ...] = ()
     saved: tuple[Ref, ...] = ()  # The activation's arguments, for its gradient.

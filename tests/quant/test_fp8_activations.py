@@ -109,6 +109,14 @@ def test_the_kernels_decode_each_weight_as_documented(backend, name):
 
 
 @on("xla", *KERNELS)
+def test_a_scale_that_is_nan_makes_its_output_nan_and_no_other(backend):
+    rhs = quantize(normal(1, (1, 64, 64)), FORMATS["mxfp4"])
+    rhs = dataclasses.replace(rhs, scales=rhs.scales.at[0, 1, 5].set(255))
+    y = grouped_matmul(normal(0, (3, 64)), rhs, [3], backend=backend)
+    np.testing.assert_array_equal(jnp.isnan(y), np.tile(np.arange(64) == 5, (3, 1)))
+
+
+@on("xla", *KERNELS)
 @pytest.mark.parametrize("name", slow_except(NAMES, "mxfp4"))
 def test_a_layer_on_sizes_that_no_block_divides(backend, name):
     check(backend, quantize(random_experts(2, 192, 320, bias=True), FORMATS[name]), 45)

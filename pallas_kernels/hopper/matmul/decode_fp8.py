@@ -18,6 +18,8 @@ from pallas_kernels.hopper import ptx
 from pallas_kernels.hopper.common import bits_of, from_bits
 from pallas_kernels.hopper.matmul import decode
 
+_E8M0_NAN = 255
+
 type Quads = Callable[[jax.Array, int], jax.Array]  # From words and a slot, to e4m3 codes.
 
 
@@ -26,7 +28,7 @@ class Fp8Decoder(abc.ABC):
     """For 64 columns."""
 
     coding: Coding
-    largest: jax.Array  # The int32 bits of each column's largest scale, if there are groups.
+    largest: jax.Array  # The int32 bits of each column's largest scale.
 
     @property
     @abc.abstractmethod
@@ -82,7 +84,9 @@ class Mxfp4(Fp8Decoder):
 
     @property
     def unit(self) -> jax.Array:
-        return from_bits(self.largest << 23) * 2.0**-6
+        return jnp.where(
+            self.largest == _E8M0_NAN, jnp.nan, from_bits(self.largest << 23) * 2.0**-6
+        )
 
     def for_group(self, *, scales: jax.Array) -> Quads:
         below = (self.largest - scales.astype(jnp.int32)).astype(jnp.uint32)

@@ -28,7 +28,7 @@ class HopperTactic(Tactic):
         the weights wgmma's tall operand and gives each consumer a share of the columns, so a
         tile can be any multiple of 16 rows: the swapped form, for few rows per expert.
       band_tiles: Row tiles of an expert that sweep over its columns together, sharing L2.
-      depth: Inputs that a step covers: 64 for dense weights, 128 for fp8, else a multiple of 64.
+      depth: Inputs that a step covers: a multiple of 64, or of 128 if the rows have 8 bits.
       split_k: Blocks that share each tile's inputs, as a cluster: for when tiles are few.
       stream_weights: Whether L2 is told to evict them first: it then keeps the rows longer.
     """

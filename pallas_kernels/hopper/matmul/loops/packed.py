@@ -25,7 +25,7 @@ RUN_COLUMNS = 32
 _RUN_WORDS = RUN_COLUMNS * WORDS
 
 # From a stage and how many of its inputs count, to a chunk's weights, 64 inputs a time.
-type Decode = Callable[[jax.Array, int], Iterator[Any]]
+type Source = Callable[[jax.Array, int], Iterator[Any]]
 
 
 class Chunk(NamedTuple):
@@ -75,8 +75,8 @@ class PackedLoop(MainLoop):
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
         chunks = self._chunks(consumer)
-        decoders = [functools.partial(self._decode, chunk) for chunk in chunks]
-        return self._sum(first_step, tile, chunks, decoders)
+        sources = [functools.partial(self._decode, chunk) for chunk in chunks]
+        return self._sum(first_step, tile, chunks, sources)
 
     def _chunks(self, consumer: jax.Array) -> list[Chunk]:
         width = self.tactic.consumer_columns
@@ -87,13 +87,13 @@ class PackedLoop(MainLoop):
         ]
 
     def _sum(
-        self, first_step: jax.Array, tile: Tile, chunks: list[Chunk], decoders: Sequence[Decode]
+        self, first_step: jax.Array, tile: Tile, chunks: list[Chunk], sources: Sequence[Source]
     ) -> list[jax.Array]:
         tactic = self.tactic
 
         def accumulate(depth: int, step_in_tile: Any, totals: list[jax.Array]) -> list[jax.Array]:
             stage = self.ring.acquire(first_step + step_in_tile)
-            streams = [decoder(stage, depth) for decoder in decoders]
+            streams = [source(stage, depth) for source in sources]
             for part, j in self._turns(depth // CHUNK, len(chunks)):
                 totals[j] = self._start(totals[j], next(streams[j]), stage, part)
                 plgpu.wgmma_wait(1)  # Frees the registers of the operand before this one.

@@ -29,10 +29,10 @@ class PackedFp8Loop(PackedLoop):
         coding, chunks = self.operands.coding, self._chunks(consumer)
         in_lanes = self._row_scales(tile)
         decoders = [FP8_DECODERS[coding.kind](coding, self._largest(tile, c)) for c in chunks]
-        streams = [
+        sources = [
             functools.partial(self._operands, *each) for each in zip(chunks, decoders, strict=True)
         ]
-        totals = self._sum(first_step, tile, chunks, streams)
+        totals = self._sum(first_step, tile, chunks, sources)
         if coding.group:
             totals = [t * along(d.unit, t.shape, 0) for t, d in zip(totals, decoders, strict=True)]
         row_scales = ptx.from_lanes(in_lanes, self.tactic.tile_rows)
