@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from moe_jax._base.context import warn_once
+from tests.support.marks import mark_exhaustive_cases
 from tests.support.targets import TARGETS, interpreted, triton_interpreted
 
 hypothesis.settings.register_profile(
@@ -23,6 +24,15 @@ _INTERPRETERS = {
     "interpreted": ("hopper", interpreted),
     "triton_interpreted": ("triton", triton_interpreted),
 }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Sees all the cases of one test function, even if only some of them will be selected."""
+    cases = yield
+    if isinstance(cases, list) and cases:
+        mark_exhaustive_cases(cases)
+    return cases
 
 
 @pytest.fixture(autouse=True, scope="module")

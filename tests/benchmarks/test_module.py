@@ -25,6 +25,7 @@ def run(command):
     return functools.partial(command, layer, *TINY)
 
 
+@pytest.mark.slow
 def test_a_training_step_with_float32_parameters_biases_and_a_shared_expert(run):
     row = run("--train", "--param_dtype=fp32", "--bias", "--shared=64").row()
     assert (row["disposition"], row["module"], row["param_dtype"]) == ("passed", 1, "float32")
@@ -87,6 +88,7 @@ def test_a_router_that_chooses_wrongly_fails_the_run(run, monkeypatch):
     assert result.row()["reason"] == "5 tokens chose other experts than the reference"
 
 
+@pytest.mark.slow
 def test_a_models_formats_side_by_side(command, tmp_path):
     (tmp_path / "config.json").write_bytes((DEEPSEEK / "config.json").read_bytes())
     settings = moe_jax.load_settings(tmp_path)

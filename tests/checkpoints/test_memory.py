@@ -65,6 +65,7 @@ def nvfp4(outputs, inputs):
         (nvfp4, {"quant_algo": "NVFP4"}),
     ],
 )
+@pytest.mark.ci_sample("bfloat16-*", "awq-*")
 def test_peak_memory(tmp_path, monkeypatch, members, quantization):
     monkeypatch.delenv("XLA_FLAGS")  # With the optimiser off, loading this much is slow.
     config = json.loads((FAMILIES / "mixtral/original/config.json").read_bytes())

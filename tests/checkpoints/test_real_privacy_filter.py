@@ -18,6 +18,7 @@ REPO_ID = "openai/privacy-filter"
 
 @pytest.mark.slow
 @pytest.mark.network
+@pytest.mark.exhaustive
 def test_every_block_matches_transformers(tmp_path):
     script, output = Path(__file__).with_name("record_privacy_filter.py"), tmp_path / "recorded.npz"
     subprocess.run([torch_python(), script, REPO_ID, output], check=True)

@@ -115,6 +115,7 @@ def test_gradients_on_each_back_end(backend):
 @pytest.mark.parametrize(
     ("axis_type", "sizes"), [("Auto", {"expert": 2, "tensor": 2}), ("Explicit", {"fsdp": 2})]
 )
+@pytest.mark.ci_sample("Auto-*")
 def test_on_a_mesh(axis_type, sizes):
     expected, mesh = (
         by_the_reference(),

@@ -67,6 +67,7 @@ def test_in_float32_which_hides_no_difference():
 
 
 @on(XLA_SLOW, pytest.param("reference", marks=pytest.mark.slow))
+@pytest.mark.ci_sample("xla")
 def test_with_everything_around_the_experts(backend):
     layer = make_layer(320, 64, 4, 3, backend=backend, **EVERYTHING)
     check(layer, normal(0, (520, 320), jnp.float32), batches=[1], trained=[7])

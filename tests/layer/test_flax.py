@@ -114,6 +114,7 @@ def test_a_bad_initialiser_is_refused(init, message):
         MoE(8, 6, 4, 2, kernel_init=init, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 def test_building_leaks_no_tracer():
     init = nn.with_partitioning(nn.initializers.lecun_normal(), ("expert", None, None))
     with jax.checking_leaks():

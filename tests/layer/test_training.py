@@ -37,6 +37,7 @@ def assert_states_close(actual, expected):
 @on("xla", CARD, *TRITON)  # Pallas's interpreter cannot run under these transforms.
 @pytest.mark.parametrize("transform", [nnx.vmap, nnx.scan], ids=["vmap", "scan"])
 @pytest.mark.slow
+@pytest.mark.ci_sample("vmap-xla", "scan-triton_interpreted")
 def test_stacked_float32_layers_with_bfloat16_compute_and_remat(backend, transform):
     def gradients(backend, dtype):
         stack = nnx.vmap(lambda key: make_layer(backend, key, dtype))(

@@ -71,6 +71,7 @@ def check_over_quantised(backend, name, tokens, count, hidden, inner):
 
 @on(XLA_SLOW, INTERPRETED_SLOW, CARD, TRITON_CARD)
 @pytest.mark.parametrize("name", ["mxfp4", "fp8_block"])
+@pytest.mark.ci_sample("mxfp4-interpreted", "fp8_block-xla")
 def test_over_quantised_matrices(backend, name):
     check_over_quantised(backend, name, 20, 2, 128, 128)
 

@@ -74,6 +74,7 @@ def test_many_tokens_on_many_experts(backend, tokens):
 
 @on("xla", *TRITON)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.ci_sample("float32-*")
 def test_sizes_that_hopper_does_not_take(backend, dtype):
     check_shape(backend, 1300, 2, 2, 100, 37, dtype)
 
@@ -202,7 +203,7 @@ def test_repeats_are_bit_equal_and_one_program_takes_every_routing(backend, toke
             np.testing.assert_array_equal(compiled(x, *routes, experts), first)
 
 
-@on(pytest.param("xla", marks=pytest.mark.slow), CARD, TRITON_CARD)
+@on(pytest.param("xla", marks=[pytest.mark.slow, pytest.mark.exhaustive]), CARD, TRITON_CARD)
 def test_offsets_past_two_to_the_31(backend):
     tokens, hidden = 38_000, 7168
     x = jax.random.normal(jax.random.key(0, impl="rbg"), (tokens, hidden), jnp.bfloat16)

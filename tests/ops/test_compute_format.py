@@ -95,6 +95,7 @@ def test_fp8_block(backend):
 
 
 @all_slowly
+@pytest.mark.ci_sample("xla")
 def test_powers_of_two_with_adapters_and_the_weight_on_the_input(backend):
     x, ids, weights, experts, dy = operands()
     arguments = x, ids, weights, with_adapters(experts, dtype=jnp.float32), dy
@@ -145,6 +146,7 @@ def test_other_formats_pass_gradients_straight_through(backend):
 
 @on("xla", pytest.param("reference", marks=pytest.mark.slow), INTERPRETED_SLOW, CARD, TRITON_CARD)
 @pytest.mark.parametrize("name", ["fp8_block", pytest.param("int4", marks=pytest.mark.slow)])
+@pytest.mark.ci_sample("fp8_block-*", "int4-xla")
 def test_the_forward_pass_is_that_of_quantize(backend, name):
     x, ids, weights, experts, _ = arguments = operands()
     quantised = moe_jax.quantize(experts, name)

@@ -96,6 +96,7 @@ def test_in_float16_with_the_weight_on_the_input(backend):
     ids=lambda a: str(a)[:13],
 )
 @pytest.mark.slow
+@pytest.mark.ci_sample("xla-*", "triton_*", "interpreted-Clamped*")
 def test_activations_with_no_routing_weights(backend, activation):
     experts = random_experts(2, gated=resolve_activation(activation).is_gated, bias=True)
     check(

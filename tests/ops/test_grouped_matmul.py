@@ -291,6 +291,7 @@ def test_forward_mode_and_second_derivatives(backend):
 
 
 @pytest.mark.parametrize("numbers", [TRANSPOSED, OUTER], ids=["transposed", "outer"])
+@pytest.mark.slow
 def test_the_other_forms_have_gradients(numbers):
     lhs, sizes = normal(0, (9, 5), jnp.float32), jnp.array([2, 6])
     rhs = normal(1, (9, 4) if numbers is OUTER else (2, 4, 5), jnp.float32)
@@ -305,6 +306,7 @@ def test_a_tangent_passes_straight_through_a_formats_rounding():
     assert_close(tangent, lhs @ dequantize(rhs)[0])
 
 
+@pytest.mark.slow
 def test_a_vmap_of_gradients_and_of_matrices():
     lhs, rhs = normal(0, (3, 6, 4), jnp.float32), normal(1, (2, 3, 4, 5), jnp.float32)
     sizes = jnp.array([[1, 2, 3], [0, 6, 0], [2, 0, 1]])

@@ -61,6 +61,7 @@ def test_strict_promotion_on_a_mesh(dispatch):
 @pytest.mark.compile
 @needs_triton
 @pytest.mark.parametrize("weight_format", [None, "fp8_block", "int4"])
+@pytest.mark.ci_sample("fp8_block")
 def test_strict_promotion_in_the_kernels(weight_format):
     layer = nnx.eval_shape(lambda: build(weight_format=weight_format))
     with strict_promotion():

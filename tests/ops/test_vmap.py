@@ -25,6 +25,7 @@ def mapped(function):
 
 
 @pytest.mark.parametrize("dispatch", slow_except([None, *STRATEGIES], None))
+@pytest.mark.ci_sample("all_to_all", "direct")
 def test_the_gradient_needs_the_scratch_of_one_call(dispatch):
     parallel = dispatch and parallel_over(dispatch, expert=2)
     layer = moe_jax.MoE(256, 256, 8, 2, parallel=parallel, rngs=nnx.Rngs(0))

@@ -104,6 +104,7 @@ def rows_moved(report):
     ],
 )
 @slow
+@pytest.mark.ci_sample("ragged-*", "all_gather-*")
 def test_a_training_step_has_just_these_collectives(dispatch, expected):
     report = compile_layer(train, dispatch, SMALL, TOKENS, expert=4, tensor=2)
     rows = TOKENS if dispatch == "all_gather" else fitted.rooms(Traffic(4, 4, TOKENS, 2))[0].rows
@@ -140,17 +141,20 @@ def test_fp8_activations_travel_as_bytes(dispatch):
 
 @slow
 @pytest.mark.parametrize("dispatch", ["auto", "all_to_all", "ring", "all_gather"])
+@pytest.mark.ci_sample("auto")
 def test_scratch_on_32_ranks_is_under_three_times_that_on_one(dispatch):
     assert scratch(forward, dispatch, 32) < 3 * scratch(forward, "auto", 1)
 
 
 @slow
 @pytest.mark.parametrize("dispatch", ["direct", "direct_ring"])
+@pytest.mark.ci_sample("direct")
 def test_so_is_that_of_a_direct_dispatch_on_a_whole_host(dispatch):
     assert scratch(forward, dispatch, 8) < 3 * scratch(forward, "auto", 1)
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_training_steps_scratch_does_not_grow_with_the_ranks():
     """On few ranks, XLA hides most scratch in the buffers of the weights' large gradients."""
     assert scratch(train, "auto", 128) < 1.2 * scratch(train, "auto", 32)
@@ -158,6 +162,7 @@ def test_a_training_steps_scratch_does_not_grow_with_the_ranks():
 
 @slow
 @pytest.mark.parametrize("ranks", [32, 64])
+@pytest.mark.ci_sample("32")
 def test_auto_sends_little_more_than_the_live_rows(ranks):
     report = deepseek(forward, "auto", ranks)
     assert "ragged-all-to-all" not in report.hlo
@@ -174,6 +179,7 @@ def test_auto_sends_little_more_than_the_live_rows(ranks):
 
 @slow
 @pytest.mark.parametrize(("step", "tokens"), [(forward, 1), (forward, 4096), (train, 4096)])
+@pytest.mark.ci_sample("forward-*")
 def test_a_shard_of_96_stays_on_the_kernels(step, tokens):
     report = compile_layer(step, "auto", (128, 8, 2048, 768), tokens, tensor=8)
     assert {"moe_up", "moe_down"} < {kernel.name for kernel in report.kernels}

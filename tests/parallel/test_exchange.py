@@ -26,6 +26,7 @@ def test_uniform_routing_fits_the_first_round(ranks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dispatch", ["auto", "ring", "ragged"])
+@pytest.mark.ci_sample("auto")
 def test_only_later_rounds_or_a_remat_policy_repeat_the_forward_pass(dispatch, monkeypatch):
     calls = []
 

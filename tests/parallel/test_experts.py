@@ -12,6 +12,7 @@ from flax import nnx
 import moe_jax
 from tests.support.data import assert_close, normal, random_experts, random_routes
 from tests.support.formats import FORMATS, name_of
+from tests.support.marks import slow_except
 from tests.support.meshes import STRATEGIES, make_mesh, parallel_over
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
@@ -39,7 +40,7 @@ def check(parallel, ids, weights, experts=EXPERTS, kept=None, **options):
             assert_close(np.ravel(mine), np.ravel(wanted), 1e-5)
 
 
-@every_strategy
+@pytest.mark.parametrize("dispatch", slow_except(STRATEGIES, "all_to_all", "direct", "all_gather"))
 def test_every_kind_of_axis_at_once(dispatch):
     ids, weights = random_routes(21, 8, 3)
     ids[0], ids[1] = [-1, 8, 2**31 - 1], [5, 5, -(2**31)]
@@ -48,6 +49,7 @@ def test_every_kind_of_axis_at_once(dispatch):
 
 @every_strategy
 @pytest.mark.slow
+@pytest.mark.ci_sample("all_to_all", "ragged", "direct")
 def test_one_rank_gets_every_token_over_several_rounds(dispatch, small_rounds):
     ids, weights = random_routes(38, 2, 2)
     check(parallel_over(dispatch, data=2, expert=4), ids + 2, weights, weight_input=True)
@@ -66,6 +68,7 @@ def test_a_direct_dispatch_with_one_token_and_no_weights():
     ids=str,
 )
 @pytest.mark.parametrize("tokens", [1, 67])
+@pytest.mark.ci_sample("1-*'tensor'*-ring", "67-*'tensor'*-all_*", "67-*'fsdp'*")
 def test_more_meshes(dispatch, sizes, tokens, small_rounds):
     check(parallel_over(dispatch, **sizes), random_routes(tokens, 8, 4)[0], None)
 
@@ -111,6 +114,7 @@ def test_a_capacity_drops_each_devices_latest_pairs(dispatch):
         for s in [list(STRATEGIES)[i % 4], *["direct"] * (f.name in ("fp8", "mxfp4_fp8", "nvfp4"))]
     ],
 )
+@pytest.mark.ci_sample("fp8-all_to_all", "mxfp4_fp8-direct", "int4+zero-*", "int8-ring")
 def test_weight_formats(weight_format, dispatch):
     experts = moe_jax.quantize(random_experts(2, 256, 256, dtype=jnp.float32), weight_format)
     # Under a tensor axis, fp8's scale for a row of the down projection covers only a shard.

@@ -95,6 +95,7 @@ def step_of_stages(over_stages, parallel):
         *((by_shard_map, dispatch) for dispatch in ("all_to_all", "all_gather", "ring", None)),
     ],
 )
+@pytest.mark.ci_sample("by_vmap-direct", "by_shard_map-all_to_all")
 def test_pipeline_stages(over_stages, dispatch, small_rounds):
     parallel = dispatch and moe_jax.Parallel(None, "expert", "tensor", dispatch=dispatch)
     with jax.set_mesh(make_mesh(stage=2, expert=2, tensor=2)):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("on_the_cpu")
     [
         (FAMILIES / "gpt_oss/original", {"expert": 2, "tensor": 2}, True),
         (QUANTIZED / "modelopt_fp8", {"expert": 3}, False),
-        (QUANTIZED / "awq", {"expert": 3}, False),
+        pytest.param(QUANTIZED / "awq", {"expert": 3}, False, marks=pytest.mark.slow),
     ],
     ids=["biases", "static fp8", "int4"],
 )

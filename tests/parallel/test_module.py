@@ -55,6 +55,7 @@ def expected():
     "axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit]
 )
 @pytest.mark.parametrize("is_ambient", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.ci_sample("True-*")
 def test_everything_equals_one_devices(axis_type, is_ambient, expected, caplog):
     mesh = make_mesh(axis_type, fsdp=2, expert=2, tensor=2)
     parallel = moe_jax.Parallel(None if is_ambient else mesh, **roles_of(mesh))
@@ -69,6 +70,7 @@ def test_everything_equals_one_devices(axis_type, is_ambient, expected, caplog):
 
 @pytest.mark.parametrize("dispatch", ["ragged", pytest.param("ring", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.ci_sample("False-ragged")
 def test_inside_the_users_shard_map(dispatch, check_vma, expected):
     parallel = parallel_over(dispatch, expert=2, tensor=2)
     graph, state = nnx.split(moe_jax.MoE(*SIZES, **SETTINGS, parallel=parallel, rngs=nnx.Rngs(0)))

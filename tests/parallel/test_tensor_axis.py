@@ -90,6 +90,7 @@ def test_the_shared_expert_is_split_where_the_mesh_divides_it(width, spec):
 @slow
 @pytest.mark.parametrize("weight_format", ["fp8_block", "int4"])
 @pytest.mark.parametrize("sizes", [{"tensor": 2}, {"expert": 2, "tensor": 2}], ids=str)
+@pytest.mark.ci_sample("*'expert'*")
 def test_three_blocks_on_two_devices(weight_format, sizes):
     def results(layer, x):
         y, pull_back = jax.vjp(layer, x)

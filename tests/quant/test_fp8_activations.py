@@ -118,6 +118,7 @@ def test_a_scale_that_is_nan_makes_its_output_nan_and_no_other(backend):
 
 @on("xla", *KERNELS)
 @pytest.mark.parametrize("name", slow_except(NAMES, "mxfp4"))
+@pytest.mark.ci_sample("*-xla", "mxfp4-*", "int4-interpreted")
 def test_a_layer_on_sizes_that_no_block_divides(backend, name):
     check(backend, quantize(random_experts(2, 192, 320, bias=True), FORMATS[name]), 45)
 

@@ -112,6 +112,7 @@ def test_the_largest_tiles_compile_cleanly(weight_format):
 @pytest.mark.compile
 @needs_triton
 @every_option
+@pytest.mark.ci_sample("fp8_per_channel")
 def test_triton_compiles_them_cleanly(weight_format):
 
     assert len(clean_matmuls("H100", layer, *operands(512, weight_format=weight_format))) == 2

@@ -39,12 +39,14 @@ def check(backend, experts, tokens, dtype=jnp.bfloat16, activation="swiglu", wei
 @pytest.mark.slow
 @on_kernels
 @every_format
+@pytest.mark.ci_sample("*-triton_interpreted", "fp8_block-*", "int8-*", "nvfp4-*")
 def test_few_tokens_on_sizes_that_no_block_divides(backend, weight_format):
     check(backend, quantize(random_experts(3, 192, 320, bias=True), weight_format), 9)
 
 
 @on(CARD, INTERPRETED_SLOW, *TRITON)
 @every_format
+@pytest.mark.ci_sample("fp8-*", "mxfp4_fp8-interpreted", "int4+zero-interpreted")
 def test_many_tokens_in_float16_with_the_weight_on_the_input(backend, weight_format):
     experts = quantize(random_experts(2, 320, 192, bias=True), weight_format)
     check(backend, experts, 170, jnp.float16, moe_jax.ClampedSwiGLU(), weight_input=True)

@@ -33,6 +33,7 @@ def _cases():
 
 @pytest.mark.compile
 @pytest.mark.parametrize(("weight_format", "tokens"), list(_cases()))
+@pytest.mark.ci_sample("*-8192", "*+fp8-1", "fp8_block-32")
 def test_compiles_cleanly_and_never_expands_the_weights(weight_format, tokens):
     matrix, bias = spec(32, 2880, 2880), spec(32, 2880)
     plain = moe_jax.Experts(matrix, matrix, matrix, bias, bias, bias)

@@ -78,6 +78,7 @@ def step(layer, x):
     ],
     ids=str,
 )
+@pytest.mark.ci_sample("Clamped*")
 def test_the_step_is_kernels_with_no_copy_of_the_weights(activation):
     layer = nnx.eval_shape(lambda: make_layer(activation=activation, use_bias=True))
     report = compile_for_h100(step, layer, X)

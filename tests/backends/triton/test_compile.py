@@ -16,6 +16,7 @@ from moe_jax._tuning import trial
 from moe_jax._tuning.trial import with_gradients
 from tests.support.compiler import compile_for_h100, spec
 from tests.support.grouped import OUTER, PLAIN, TRANSPOSED
+from tests.support.marks import slow_except
 from tests.support.targets import CARDS, assume_card, needs_triton
 from tests.support.triton_compiler import compile_kernels
 
@@ -52,7 +53,7 @@ def clean_matmuls(card, function, *arguments):
     return matmuls
 
 
-@every_card
+@pytest.mark.parametrize("card", slow_except(CARDS, "A100", "B200"))
 def test_one_token_takes_four_launches(card):
     kernels = compile_kernels(card, layer, *operands(1))
     assert [kernel.name for kernel in kernels] == ["moe_sort", "moe_up", "moe_down", "moe_combine"]
@@ -60,6 +61,7 @@ def test_one_token_takes_four_launches(card):
 
 @every_card
 @slow
+@pytest.mark.ci_sample("A100", "B200")
 def test_a_training_step_is_pipelined_on_the_best_tensor_cores(card):
     matmuls = clean_matmuls(card, with_gradients(layer), *operands(8192))
     assert {kernel.name.removeprefix("moe_") for kernel in matmuls} == _MATMULS
@@ -96,6 +98,7 @@ def test_a_grouped_matmul_in_other_dtypes(card, dtypes, numbers, instruction):
 
 @pytest.mark.parametrize("card", ["A100", "H100"])  # Without and with fp8 tensor cores.
 @slow
+@pytest.mark.ci_sample("H100")
 def test_a_training_step_in_fp8(card):
     step = with_gradients(functools.partial(layer, compute_format="fp8_block"))
     matmuls = clean_matmuls(card, step, *operands(8192))
@@ -111,6 +114,7 @@ def tf32_products(card, tokens, precision):
 
 @every_card
 @slow
+@pytest.mark.ci_sample("L40S")
 def test_float32(card):
     assert all(tf32_products(card, 8192, "default"))
     assert all(tf32_products(card, 32, "highest"))
@@ -147,6 +151,15 @@ def test_the_highest_precision_takes_three_tf32_products():
     ids=["fp8", "fp8_block", "int8", "int4", "mxfp4_fp8", "nvfp4"],
 )
 @slow
+@pytest.mark.ci_sample(
+    "fp8-B200",
+    "fp8_block-A100",
+    "fp8_block-L40S",
+    "int8-A100",
+    "int4-H100",
+    "mxfp4_fp8-L40S",
+    "nvfp4-H100",
+)
 def test_weight_formats_on_sizes_that_no_tile_divides(card, weight_format, tokens, dtype):
     matmuls = clean_matmuls(card, layer, *operands(tokens, dtype, weight_format, 2880, 2880))
     if weight_format == "fp8_block":
@@ -160,6 +173,7 @@ def test_weight_formats_on_sizes_that_no_tile_divides(card, weight_format, token
     ("weight_format", "dtype"), [(None, jnp.bfloat16), (None, jnp.float32), ("int8", jnp.bfloat16)]
 )
 @slow
+@pytest.mark.ci_sample("*-L40S")
 def test_the_tactics_with_most_in_flight_fit_shared_memory(card, weight_format, dtype):
     arguments = operands(512, dtype, weight_format)
     with assume_card(card):

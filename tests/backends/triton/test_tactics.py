@@ -64,6 +64,7 @@ def test_an_entry_serves_only_its_own_back_end_and_dtype(tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "weight_format"), [(jnp.bfloat16, None), (jnp.float32, None), (jnp.bfloat16, "int4")]
 )
+@pytest.mark.ci_sample("bfloat16-None-*", "*-int4-short-*")
 def test_each_variant_of_the_widest_tile(backend, dtype, weight_format, form_index):
     experts = random_experts(2, 192, 144, dtype=dtype, bias=True)
     experts = moe_jax.quantize(experts, weight_format) if weight_format else experts
