@@ -54,6 +54,7 @@ def test_the_console_command_names_every_command(monkeypatch, capsys):
     assert all(path.stem in message for path in ROOT.glob("benchmarks/[a-z]*.py"))
 
 
+@pytest.mark.slow
 def test_the_console_command_is_not_hidden_by_a_users_own_benchmarks(tmp_path):
     (tmp_path / "benchmarks").mkdir()
     (tmp_path / "benchmarks/__init__.py").write_text("raise ImportError('not ours')")

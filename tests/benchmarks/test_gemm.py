@@ -29,6 +29,7 @@ def test_a_batch_with_alpha_and_beta(run, tmp_path):
             assert saved[name] == pytest.approx(0.5 * product - 2 * saved["c"], abs=tolerance)
 
 
+@pytest.mark.slow
 def test_uneven_groups_in_a_format_with_a_sample_on_the_host(run, monkeypatch):
     monkeypatch.setattr(gemm_problem, "HOST_FLOPS", 4 * 2 * 64 * 128)
     result = run("--groups=9", "--m=1", "--group_sizes=skewed", "--dtype=fp8_block")

@@ -32,6 +32,7 @@ def test_prints_a_checked_row_for_each_implementation(run):
     ]
 
 
+@pytest.mark.slow
 def test_other_settings(run, tmp_path):
     flags = "--dtype=FP16", "--activation=relu2", "--selected_experts=3,3", "--nofinal_scale"
     result = run(*flags, "--backend=xla", "--nocuda_graphs", "--buffers=3", f"--trace={tmp_path}")
@@ -62,7 +63,8 @@ def test_rows_tell_apart_routings_and_methods(run):
     assert row() != row("--buffers=2")
 
 
-@pytest.mark.parametrize("dtype", ["bf16", pytest.param("int4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+@pytest.mark.slow
 def test_training_checks_the_gradients_and_reports_memory(run, dtype, monkeypatch):
     monkeypatch.setattr(instruments, "calls_that_fit", lambda *_: 1)
     result = run("--train", f"--dtype={dtype}", "--baselines=ragged_dot")
@@ -72,6 +74,7 @@ def test_training_checks_the_gradients_and_reports_memory(run, dtype, monkeypatc
 
 
 @pytest.mark.parametrize("flag", ["--dispatch=ring", "--rank=3"])
+@pytest.mark.slow
 def test_on_a_mesh_or_as_one_of_its_ranks(run, flag):
     if flag != "--rank=3" and jax.device_count() < 4:
         pytest.skip("needs four devices")

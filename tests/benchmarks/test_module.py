@@ -51,7 +51,8 @@ def test_micro_batches_on_a_mesh(run):
     assert result.row()["flops"] == 3 * 2 * 8 * (2 * EXPERT + ROUTER)
 
 
-@pytest.mark.parametrize("flag", ["--scan", pytest.param("--noscan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flag", ["--scan", "--noscan"])
+@pytest.mark.slow
 def test_times_and_launches_are_those_of_one_block(run, monkeypatch, flag):
     kernels = [timer.Kernel(2000 * i, 2000 * (i + 1), "moe_up") for i in range(2 * 3 * 4)]
     monkeypatch.setattr(instruments, "_has_gpu", lambda: True)
@@ -76,6 +77,7 @@ def test_the_shared_expert_takes_the_weight_format_unless_told_not_to(run):
     assert run(*flags, "--noquantize_shared").column("shared_format") == ["", ""]
 
 
+@pytest.mark.slow
 def test_a_router_that_chooses_wrongly_fails_the_run(run, monkeypatch):
     def upside_down(logits, *arguments, backend, expert_ids, **_):
         if backend != "reference":

@@ -30,6 +30,7 @@ def test_refuses_to_run_with_no_gpu(monkeypatch):
         suite.main([])
 
 
+@pytest.mark.slow
 def test_runs_a_chosen_layer(command, monkeypatch):
     monkeypatch.setitem(layer_flags.PRESETS, "olmoe", (4, 2, 64, 64, "swiglu"))
     monkeypatch.setattr(devices, "has_gpu", lambda: True)

@@ -92,6 +92,7 @@ def test_targets_choose_the_matrices(settings, expected):
     assert set(arrays_of(layer)) == expected | {name.replace("_a_", "_b_") for name in expected}
 
 
+@pytest.mark.slow
 def test_float32_adapters_train_over_a_narrow_base():
     layer = new_layer(param_dtype=jnp.bfloat16, lora_rank=4)
     x, frozen = X.astype(jnp.bfloat16), arrays_of(layer, nnx.Not(nnx.LoRAParam))

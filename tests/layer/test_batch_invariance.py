@@ -61,6 +61,7 @@ def check(layer, x, batches, trained):
         np.testing.assert_array_equal(y, expected[-tokens:], f"training, {tokens=}")
 
 
+@pytest.mark.slow
 def test_in_float32_which_hides_no_difference():
     layer = make_layer(256, 64, 4, 3, backend="xla", shared_intermediate_size=64)
     check(layer, normal(0, (520, 256), jnp.float32), batches=[1], trained=[])

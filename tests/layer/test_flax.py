@@ -129,6 +129,7 @@ def test_down_init_sets_only_the_down_matrices():
     assert layer.w_up[...].all()
 
 
+@pytest.mark.slow
 def test_nnx_sharding_metadata():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("expert",))
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("expert", None, None))

@@ -29,6 +29,7 @@ def formats_of(layer):
     return layer.weight_format, layer.shared_weight_format
 
 
+@pytest.mark.slow
 def test_quantize_takes_it_only_when_asked_and_dequantize_undoes_it():
     layer, mxfp4 = make_layer(), WeightFormat("mxfp4")
     routed, both = quantize(layer, "mxfp4"), quantize(layer, "mxfp4", shared=True)

@@ -31,6 +31,7 @@ def check_shape(backend, tokens, count, top_k, hidden, inner, dtype=jnp.bfloat16
     slow_except([*ACTIVATIONS, moe_jax.ClampedSwiGLU(limit=1.0)], "swiglu", "relu2"),
     ids=str,
 )
+@pytest.mark.ci_sample("xla-*", "triton_*", "interpreted-Clamped*", "interpreted-gelu")
 def test_activations(backend, activation):
     experts = random_experts(4, gated=resolve_activation(activation).is_gated, bias=True)
     routes = random_routes(6, 4, 2)
@@ -54,6 +55,7 @@ def test_every_form_on_sizes_that_no_tile_divides(backend, tokens, dtype, weight
     ids=["one token", "k=E", "one expert", "384 experts", "1024 experts"],
 )
 @pytest.mark.slow
+@pytest.mark.ci_sample("xla-*", "triton_*", "*-one token", "*-1024 experts")
 def test_extreme_counts(backend, tokens, count, top_k):
     check_shape(backend, tokens, count, top_k, 64, 64)
 

@@ -140,6 +140,7 @@ def test_empty_experts_and_dropped_pairs_get_exactly_zero_even_if_nan(backend):
 @on_kernels
 @pytest.mark.parametrize("name", ["mxfp4", "fp8_block"])
 @pytest.mark.slow
+@pytest.mark.ci_sample("fp8_block-*", "*-triton_interpreted")
 def test_quantised_experts_have_the_references_gradients(backend, name):
     experts, routes = moe_jax.quantize(random_experts(2, bias=True), name), random_routes(9, 2, 2)
     _, *actual, d_experts = gradients(normal(0, (9, 64)), *routes, experts, backend)

@@ -58,6 +58,7 @@ def test_a_static_input_scale_replaces_the_per_token_one(backend):
 
 @on("xla", *TRITON)
 @every_format_mostly_slow
+@pytest.mark.ci_sample("*-xla", "fp8_block-*", "mxfp4-*")
 def test_matches_the_reference_on_the_same_operands(backend, weight_format):
     experts = quantize(random_experts(4, 192, 160, bias=True), weight_format)
     x, routes = normal(0, (30, 192)).at[3].set(0).at[4, 7].set(3e4), random_routes(30, 4, 2)

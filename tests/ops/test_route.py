@@ -37,6 +37,7 @@ def test_matches_reference(backend, experts, top_k, rule, has_bias):
 
 @settings(max_examples=6)
 @given(data=st.data())
+@pytest.mark.slow
 def test_random_rules_match_reference(backend, data):
     groups, size = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 20))
     rule = RoutingRule(

@@ -78,6 +78,7 @@ def test_with_no_expert_axis(sizes):
     check(parallel_over(**sizes), *random_routes(5, 8, 2), backend="reference")
 
 
+@pytest.mark.slow
 def test_a_role_may_have_several_axes_and_an_axis_none():
     parallel = moe_jax.Parallel(make_mesh(a=2, unused=2, b=2), ("a", "b"), dispatch="ring")
     check(parallel, *random_routes(12, 8, 2))

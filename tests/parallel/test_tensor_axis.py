@@ -75,8 +75,9 @@ def test_nor_are_the_shared_experts():
 
 @pytest.mark.parametrize(
     ("width", "spec"),
-    [(6, jax.P("fsdp", "tensor")), pytest.param(7, jax.P("fsdp", None), marks=slow)],
+    [(6, jax.P("fsdp", "tensor")), (7, jax.P("fsdp", None))],
 )
+@slow
 def test_the_shared_expert_is_split_where_the_mesh_divides_it(width, spec):
     def build(**settings):
         return moe_jax.MoE(8, 4, 2, 2, shared_intermediate_size=width, **settings, rngs=nnx.Rngs(0))

@@ -13,7 +13,6 @@ import moe_jax
 from moe_jax import MoE, add_lora, merge_lora
 from moe_jax._backends.base import Recipe
 from tests.support.data import assert_close, normal, random_experts, random_routes
-from tests.support.marks import slow_except
 from tests.support.meshes import make_mesh, parallel_over, roles_of
 from tests.support.trained import as_if_trained
 
@@ -48,6 +47,7 @@ def test_adapters_are_split_trained_and_merged_like_one_devices():
     assert_close(merged.w_down[...], merge_lora(whole).w_down[...])
 
 
+@pytest.mark.slow
 def test_rows_travel_unrounded_to_adapters():
     a, b = normal(1, (2, 128, 2), jnp.float32), normal(2, (2, 2, 128), jnp.float32, 0.1)
     small = moe_jax.quantize(random_experts(2, 128, 128, gated=False), "fp8_block")
@@ -113,7 +113,8 @@ def test_rows_travel_as_fp8_to_a_compute_format():
     assert any("all_to_all" in line and "x128xui8>" in line for line in text.splitlines())
 
 
-@pytest.mark.parametrize("dispatch", slow_except(["auto", "direct"], "auto"))
+@pytest.mark.parametrize("dispatch", ["auto", "direct"])
+@pytest.mark.slow
 def test_a_tokens_bits_depend_on_neither_its_rank_nor_its_round(dispatch, small_rounds):
     sizes = {"expert": 2, "tensor": 4} if dispatch == "direct" else {"expert": 4}
     options = {"parallel": parallel_over(dispatch, **sizes), "batch_invariant": True}

@@ -145,6 +145,7 @@ def test_at_real_sizes(backend, weight_format, tokens):
 
 
 @on("xla", *KERNELS)
+@pytest.mark.slow
 def test_gradients_pass_straight_through_both_roundings(backend):
     experts, (ids, weights) = (
         quantize(random_experts(2, 128), FORMATS["int4"]),
@@ -166,7 +167,8 @@ def test_so_does_that_of_float32_rows_in_grouped_matmul(backend):
     assert_close(dx[:1], dequantize(rhs)[:1].sum(2), 1e-3)
 
 
-@pytest.mark.parametrize("parallel", slow_except([None, "ep", "tp"], None))
+@pytest.mark.parametrize("parallel", [None, "ep", "tp"])
+@pytest.mark.slow
 def test_a_stored_layer_is_switched_without_rounding_and_shares_its_checkpoints(parallel):
     axes = {"ep": {"expert": 2}, "tp": {"tensor": 2}}.get(parallel)
     settings = {"parallel": axes and parallel_over(**axes), "rngs": nnx.Rngs(0)}
@@ -183,6 +185,7 @@ def test_a_stored_layer_is_switched_without_rounding_and_shares_its_checkpoints(
     assert 0.01 < jnp.linalg.norm(fast(x) - small(x)) / jnp.linalg.norm(small(x)) < 0.1
 
 
+@pytest.mark.slow
 def test_training_in_it_gives_the_outputs_of_quantize():
     trained = moe_jax.MoE(64, 64, 4, 2, compute_format=FORMATS["nvfp4"], rngs=nnx.Rngs(0))
     x = normal(0, (8, 64), jnp.float32)

@@ -112,6 +112,7 @@ def test_int4_and_fp8_are_tensorrt_llms(read):
     assert fp8.input_scale.shape == (4,)
 
 
+@pytest.mark.slow
 def test_a_row_says_how_it_differs_from_tensorrt_llms(command, tmp_path):
     (tmp_path / "file.json").write_text(json.dumps([SMALL | {"dtypes": ["int4", "fp8"]}]))
     result = command(layer, f"--input_file={tmp_path}/file.json", "--baselines=")
