@@ -32,7 +32,7 @@ RUN_ELSEWHERE = {
     ("docs/porting.md", "python"): "tests/checkpoints/test_porting.py",
     ("docs/tuning.md", "python"): "tests/tuning/test_tuner.py",
 }
-# Commands that are stages of CI. Those of `./run test` select some of the tests that it runs.
+# Commands that are stages of CI. Those of `./run test` only select tests, so they are not run here.
 RUN_BY_CI = {
     r"\./run benchmark --experts=64 --top_k=8": "./run benchmark --experts=64 --top_k=8",
     r"\./run docs": "./run docs",

@@ -41,7 +41,6 @@ def recorded(tmp_path_factory, example):
         return dict(arrays)
 
 
-@pytest.mark.exhaustive
 def test_the_example_gives_the_same_greedy_tokens(recorded, example):
     folder, tokenizer = example.download()
     conversation = tokenizer.encode(example.chat(PROMPT)).ids
