@@ -193,9 +193,9 @@ class Operands(NamedTuple):
         return padded_rows if self.group_starts is None else len(self.x), self.columns
 
     @property
-    def copies_rows(self) -> bool:
-        """Whether `x` is read row by row, because its tiles are not where TMA can fetch them."""
-        return self.gather is not None or self.group_starts is not None
+    def is_padded(self) -> bool:
+        """Whether `x` is a sorted buffer in which each tile has its own place."""
+        return self.gather is None and self.group_starts is None
 
 
 class ActivationGradient(NamedTuple):

@@ -40,9 +40,8 @@ class Backlog[T]:
     staging_smem: dict[str, Ref]  # With one entry.
     consumer: jax.Array
     chunks: int  # That a consumer has in each tile.
-    place: Callable[[T, int], tuple[Ref, jax.Array, jax.Array]]  # An output, row and column.
-    transpose: bool = False
-    adds: bool = False
+    store: Callable[[Staging, T, int, jax.Array], None]  # A tile's chunk, by its number.
+    transpose: bool = False  # Whether the buffers hold the chunks' transposes.
 
     def run(self, each_tile: EachTile[T], ring: Ring, multiply: Multiply[T]) -> None:
         """A consumer works through its tiles."""
@@ -94,5 +93,4 @@ class Backlog[T]:
                 pl.when(held.is_real & is_due)(send)
 
     def send(self, tile: T, i: int, values: jax.Array) -> None:
-        staging = Staging(self.staging_smem, self.consumer, first_turn=i)
-        staging.send(values, *self.place(tile, i), self.transpose, self.adds)
+        self.store(Staging(self.staging_smem, self.consumer, first_turn=i), tile, i, values)

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.contract import DENSE, Ref
+from pallas_kernels.contract import DENSE, Rows
 from pallas_kernels.hopper.matmul.backlog import Backlog
 from pallas_kernels.hopper.matmul.epilogue import Epilogue
 from pallas_kernels.hopper.matmul.loops import MainLoop
 from pallas_kernels.hopper.matmul.ring import Ring
 from pallas_kernels.hopper.matmul.schedule import EachTile, Tile
 from pallas_kernels.hopper.matmul.split import Split
+from pallas_kernels.hopper.matmul.store import Staging, Store
 from pallas_kernels.hopper.matmul.tactic import CHUNK
 
 type Consume = Callable[[EachTile[Tile], MainLoop, Split, Any], None]  # Last, the outputs.
@@ -40,7 +41,7 @@ def storing_at_once(finish: Finish) -> Consume:
 
 
 def storing_late(results: Callable[..., list[jax.Array]]) -> Consume:
-    """For dense tiles, neither swapped nor split, that go out whole to 16-bit outputs.
+    """For dense tiles, neither swapped nor split, that go to 16-bit outputs.
 
     `results` takes the activation's arguments in a chunk, and returns that chunk of each output.
     """
@@ -55,11 +56,14 @@ def storing_late(results: Callable[..., list[jax.Array]]) -> Consume:
             chunks = epilogue.chunks(tile, products)
             return loop.ring_steps, (each for _, values in chunks for each in results(*values))
 
-        def place(tile: Tile, i: int) -> tuple[Ref, jax.Array, jax.Array]:
+        def store(staging: Staging, tile: Tile, i: int, values: jax.Array) -> None:
             (across, output), share = divmod(i, len(outs_gmem)), epilogue.share_of(tile)
-            return outs_gmem[output], share.row_in(outs_gmem[output]), share.column + across * CHUNK
+            chunk = share._replace(column=share.column + across * CHUNK)
+            Store(loop.operands, loop.tactic, None, staging, Rows(outs_gmem[output]))(
+                [(chunk, values)]
+            )
 
         count = len(outs_gmem) * loop.tactic.consumer_columns // CHUNK
-        Backlog(Tile, loop.staging_smem, consumer, count, place).run(each_tile, loop.ring, multiply)
+        Backlog(Tile, loop.staging_smem, consumer, count, store).run(each_tile, loop.ring, multiply)
 
     return consume

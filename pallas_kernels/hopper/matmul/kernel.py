@@ -128,8 +128,8 @@ def _with_outputs(
 
 def _can_store_late(operands: Operands, tactic: HopperTactic, outputs: Rows) -> bool:
     is_large = operands.coding == DENSE and not (tactic.swap or tactic.is_short)
-    is_whole = operands.group_starts is None and outputs.values.dtype.itemsize == 2
-    return is_large and is_whole and tactic.split_k == 1
+    is_narrow = operands.x.dtype.itemsize == outputs.values.dtype.itemsize == 2
+    return is_large and is_narrow and tactic.split_k == 1
 
 
 def _storing_all(
@@ -164,9 +164,9 @@ def launch_matmul(
 
     def body(operands: Operands, outs: Any, *, barriers: Any, written: Ref, **smem: Any) -> None:
         (out, partials_gmem), consumer = outs, lax.axis_index("warpgroup")
-        ring = Ring(tactic.stages, operands.copies_rows, **barriers)
+        ring = Ring(tactic.stages, loop_type.copies_rows(operands, tactic), **barriers)
         loop = loop_type(operands, tactic, ring, **smem)
-        schedule = schedule_for(operands.table, tactic, columns)
+        schedule = schedule_for(operands, tactic, columns)
 
         def load(tile: Tile, first_step: jax.Array) -> jax.Array:
             loop.load(first_step, tile)

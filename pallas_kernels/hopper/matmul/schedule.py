@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.contract import OneToken, Ref, TileTable
+from pallas_kernels.contract import OneToken, Operands, Ref, TileTable
 from pallas_kernels.hopper.common import divide_up
 from pallas_kernels.hopper.matmul.tactic import HopperTactic
 
@@ -18,22 +18,17 @@ class Tile(NamedTuple):
     """One piece of the output: int32 scalars."""
 
     expert: jax.Array
-    row: jax.Array  # Its first row in the sorted, padded buffer.
-    row_in_expert: jax.Array  # The same row, counted from the expert's first.
+    row: jax.Array  # Its first row in the sorted buffer, which `group_starts` leaves unpadded.
     live_rows: jax.Array  # The rest are padding.
     column: jax.Array
 
-    def row_in(self, buffer_gmem: Ref) -> jax.Array:
+    def row_in(self, buffer_gmem: Ref, step: int = 16) -> jax.Array:
         """`row`, or for mere padding one past the end: there TMA reads zeros and writes nothing."""
-        return pl.multiple_of(jnp.where(self.live_rows > 0, self.row, buffer_gmem.shape[0]), 16)
+        return pl.multiple_of(jnp.where(self.live_rows > 0, self.row, buffer_gmem.shape[0]), step)
 
     def skip(self, rows: jax.Array | int) -> "Tile":
         """The same tile without its first `rows`."""
-        return self._replace(
-            row=self.row + rows,
-            row_in_expert=self.row_in_expert + rows,
-            live_rows=self.live_rows - rows,
-        )
+        return self._replace(row=self.row + rows, live_rows=self.live_rows - rows)
 
 
 type Work[State] = Callable[[Tile, State], State]
@@ -48,6 +43,7 @@ class Schedule:
     """
 
     table_gmem: TileTable
+    starts_gmem: Ref | None  # As `Operands.group_starts`.
     tactic: HopperTactic
     columns: int
 
@@ -74,10 +70,13 @@ class Schedule:
         band_height = jnp.minimum(band_tiles, divide_up(expert_rows, tile_rows) - band_start)
         in_band = position - (first_tile + band_start) * self._column_tiles
         row_in_expert = (band_start + lax.rem(in_band, band_height)) * tile_rows
+        if self.starts_gmem is None:
+            row = pl.multiple_of(first_tile * tile_rows + row_in_expert, tile_rows)
+        else:
+            row = self.starts_gmem[expert] + row_in_expert
         return Tile(
             expert=expert,
-            row=pl.multiple_of(first_tile * tile_rows + row_in_expert, tile_rows),
-            row_in_expert=row_in_expert,
+            row=row,
             live_rows=jnp.minimum(expert_rows - row_in_expert, tile_rows),
             column=lax.div(in_band, band_height) * self.tactic.tile_columns,
         )
@@ -92,7 +91,7 @@ class OneTokenSchedule:
     columns: int
 
     def each_tile[State](self, work: Work[State], state: State) -> State:
-        token, width, zero = self.token_gmem, self.tactic.tile_columns, jnp.int32(0)
+        token, width = self.token_gmem, self.tactic.tile_columns
         column_tiles = jnp.int32(pl.cdiv(self.columns, width))
 
         def run(position: jax.Array, state: State) -> State:
@@ -100,18 +99,18 @@ class OneTokenSchedule:
             row = pl.multiple_of(choice * token.tile_rows, token.tile_rows)
             # As a constant, it would have the epilogue's addresses worked out ahead, and spilled.
             live_rows = lax.optimization_barrier(jnp.int32(1))
-            tile = Tile(token.expert[choice], row, zero, live_rows, across * width)
+            tile = Tile(token.expert[choice], row, live_rows, across * width)
             return lax.cond(token.is_expert(tile.expert), lambda: work(tile, state), lambda: state)
 
         return each_position(token.shape[1] * column_tiles, run, state)
 
 
 def schedule_for(
-    table_gmem: TileTable | OneToken, tactic: HopperTactic, columns: int
+    operands: Operands, tactic: HopperTactic, columns: int
 ) -> Schedule | OneTokenSchedule:
-    if isinstance(table_gmem, OneToken):
-        return OneTokenSchedule(table_gmem, tactic, columns)
-    return Schedule(table_gmem, tactic, columns)
+    if isinstance(operands.table, OneToken):
+        return OneTokenSchedule(operands.table, tactic, columns)
+    return Schedule(operands.table, operands.group_starts, tactic, columns)
 
 
 def each_position[State](

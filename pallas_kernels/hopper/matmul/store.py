@@ -132,8 +132,7 @@ class Store:
         has_no_padding = self.operands.group_starts is not None
         is_wide, layout = self.out_gmem.values.dtype.itemsize == 4, plgpu.Layout.WGMMA
         if is_wide and self.tactic.swap:
-            at = self._first_row(chunk), chunk.column, chunk.live_rows
-            ptx.put_turned(self.out_gmem.values, *at, values)
+            ptx.put_turned(self.out_gmem.values, chunk.row, chunk.column, chunk.live_rows, values)
         elif is_wide:
             self._put_live_rows(chunk, plgpu.layout_cast(values, layout), layout)
         elif self.rule == "mx":
@@ -173,14 +172,10 @@ class Store:
         codes = (rounding.fp8_codes(piece, scales, plgpu.Layout.WGMMA) for piece in pieces)
         return list(zip(chunks, codes, strict=True))
 
-    def _first_row(self, chunk: Tile) -> jax.Array:
-        starts_gmem = self.operands.group_starts
-        return chunk.row if starts_gmem is None else starts_gmem[chunk.expert] + chunk.row_in_expert
-
     def _put_live_rows(self, chunk: Tile, values: jax.Array, layout: Layout) -> None:
-        shape, first_row = values.shape, self._first_row(chunk)
+        shape = values.shape
         row, column = (plgpu.broadcasted_iota(jnp.int32, shape, i, layout=layout) for i in (0, 1))
-        row = jnp.where(row < chunk.live_rows, first_row + row, NOWHERE)
+        row = jnp.where(row < chunk.live_rows, chunk.row + row, NOWHERE)
         values = values.astype(self.out_gmem.values.dtype)
         ptx.put(self.out_gmem.values, row, chunk.column + column, values=values, layout=layout)
 

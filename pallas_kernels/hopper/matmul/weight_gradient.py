@@ -43,6 +43,7 @@ from pallas_kernels.hopper.launch import launch
 from pallas_kernels.hopper.matmul.backlog import Backlog
 from pallas_kernels.hopper.matmul.ring import Ring, specialize
 from pallas_kernels.hopper.matmul.schedule import EachTile, each_position
+from pallas_kernels.hopper.matmul.store import Staging
 from pallas_kernels.hopper.matmul.tactic import BARRIER_BYTES, CHUNK, HopperTactic
 
 _MOST_STAGED = 4  # Chunks of one consumer.
@@ -249,12 +250,12 @@ class _Output:
     def backlog(self, out_gmem: Ref, staging_smem: Any) -> Backlog[_Tile]:
         consumer, order = lax.axis_index("warpgroup"), -1 if self.transpose else 1
 
-        def place(tile: _Tile, i: int) -> Any:
-            corner = tile.top + consumer * CHUNK, tile.column + i * self.chunk_width
-            return out_gmem.at[tile.expert], *corner[::order]
+        def store(staging: Staging, tile: _Tile, i: int, values: jax.Array) -> None:
+            row, column = (tile.top + consumer * CHUNK, tile.column + i * self.chunk_width)[::order]
+            staging.send(values, out_gmem.at[tile.expert], row, column, self.transpose, self.adds)
 
         chunks = self.tactic.tile_columns // self.chunk_width
-        return Backlog(_Tile, staging_smem, consumer, chunks, place, self.transpose, self.adds)
+        return Backlog(_Tile, staging_smem, consumer, chunks, store, self.transpose)
 
 
 def _launch(

@@ -65,10 +65,18 @@ def wgmma(total: jax.Array, a: Shared, b: Shared) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=types, return_type=_like(total.shape))
     def start(_: Any, total: mgpu.FragmentedArray, left: Value, right: Value) -> Any:
+        left, right = _in_tiles(left), _in_tiles(right)
         left = _transposed(left) if a.is_transposed else left
         return _start_group(total, left, _transposed(right) if b.is_transposed else right)
 
     return start(total, a.smem, b.smem)
+
+
+def _in_tiles(matrix: Value) -> Value:
+    """Swizzled rows of 128 bytes lie as `ROW_TILING` would lay them."""
+    if len(shape := matrix.type.shape) == 4:
+        return matrix
+    return mgpu.memref_reshape(matrix, (shape[0] // 8, 1, 8, shape[1]))
 
 
 def _transposed(tiled: Value) -> Value:

@@ -107,7 +107,7 @@ def launch_matmul(
     )
     terms = operands.terms
     if tactic.rounds_first:
-        table: Any = None if operands.copies_rows else operands.table
+        table: Any = operands.table if operands.is_padded else None
         terms = [term._replace(x=round_to_tf32(term.x, table, gpu)) for term in terms]
     inputs = {
         "terms": tuple(

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.contract import OneToken, Operands, Ref
 from pallas_kernels.hopper import ptx
-from pallas_kernels.hopper.common import NOWHERE, SWIZZLE_BYTES, Layout, row_tiling
+from pallas_kernels.hopper.common import NOWHERE, SWIZZLE_BYTES, SWIZZLE_ONLY, Layout, row_tiling
 from pallas_kernels.hopper.launch import MEMBER
 from pallas_kernels.hopper.matmul.ring import Copy, Ring
 from pallas_kernels.hopper.matmul.schedule import Tile
@@ -42,6 +42,17 @@ class MainLoop(abc.ABC):
         """A pytree of buffers for all stages."""
 
     @staticmethod
+    def copies_rows(operands: Operands, tactic: HopperTactic) -> bool:
+        """Whether `x` is read row by row, because its tiles are not where TMA can fetch them."""
+        return not operands.is_padded
+
+    @classmethod
+    def x_tiling(cls, operands: Operands, tactic: HopperTactic) -> tuple[Any, ...]:
+        """Both lay out the same bytes, but with tiles TMA can only start at every eighth row."""
+        starts_anywhere = not (operands.is_padded or cls.copies_rows(operands, tactic))
+        return SWIZZLE_ONLY if starts_anywhere else row_tiling(operands.x.dtype)
+
+    @staticmethod
     def copies_per_buffer(operands: Operands, tactic: HopperTactic) -> int:
         """In each step."""
         return len(operands.weights)
@@ -66,9 +77,9 @@ class MainLoop(abc.ABC):
         assert parts == 1 or operands.x.shape[1] > width
         x_shape = tactic.stages, parts, tactic.tile_rows, width
         copies = cls.copies_per_buffer(operands, tactic) * len(jax.tree.leaves(weights))
-        copies += 1 if operands.copies_rows else parts * tactic.row_shares
+        copies += 1 if cls.copies_rows(operands, tactic) else parts * tactic.row_shares
         return {
-            "x_smem": plgpu.SMEM(x_shape, dtype, transforms=row_tiling(dtype)),
+            "x_smem": plgpu.SMEM(x_shape, dtype, transforms=cls.x_tiling(operands, tactic)),
             "weights_smem": weights,
             "staging_smem": Staging.scratch(tactic, out_dtypes),
             "barriers": Ring.barriers(tactic.stages, copies, tactic.consumers),
@@ -98,10 +109,7 @@ class MainLoop(abc.ABC):
 
     def source_rows(self, tile: Tile, offsets: jax.Array, layout: Layout) -> jax.Array:
         """The rows of `x` that these rows of `tile` read, or `NOWHERE` for padding."""
-        gather, starts = self.operands.gather, self.operands.group_starts
-        if starts is not None:
-            rows = starts[tile.expert] + tile.row_in_expert + offsets
-        elif isinstance(gather, OneToken):
+        if isinstance(gather := self.operands.gather, OneToken):
             rows = offsets  # Only the first is live.
         elif gather is not None:
             rows = ptx.take(gather, tile.row + offsets, layout=layout)
@@ -118,10 +126,9 @@ class MainLoop(abc.ABC):
         ]
 
     def rows_in(self, gmem: Ref, share: Tile) -> Any:
-        return pl.ds(
-            share.row_in(gmem) if self.tactic.row_shares > 1 else share.row,
-            self.tactic.consumer_rows,
-        )
+        step = 16 if self.operands.group_starts is None else 1
+        row = share.row_in(gmem, step) if self.tactic.row_shares > 1 else share.row
+        return pl.ds(row, self.tactic.consumer_rows)
 
     def outlet(self, first_step: jax.Array, consumer: jax.Array) -> Any:
         """What a consumer's epilogue sends a tile's results through."""
@@ -137,7 +144,7 @@ class MainLoop(abc.ABC):
     def _load_term(self, first_step: jax.Array, tile: Tile) -> None:
         x_gmem, (parts, height, width) = self.operands.x, self.x_smem.shape[1:]
         rows = None
-        if self.operands.copies_rows:
+        if self.ring.copies_rows:
             rows = self.source_rows(tile, *ptx.row_offsets(height))
         # The compiler would unroll a short loop, and spill the rows' addresses.
         is_short = rows is not None and 1 < self.steps <= 4

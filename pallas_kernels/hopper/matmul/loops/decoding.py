@@ -64,7 +64,7 @@ class DecodingLoop(TransposedLoop):
             "codes_smem": buffers,
             "decoded": plgpu.Barrier(num_arrivals=tactic.consumers),
             "barriers": Ring.barriers(
-                tactic.stages, len(buffers) + (1 if operands.copies_rows else 2), tactic.consumers
+                tactic.stages, len(buffers) + (2 if operands.is_padded else 1), tactic.consumers
             ),
         }
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.contract import Operands
+from pallas_kernels.contract import DENSE, Operands
 from pallas_kernels.hopper import ptx
 from pallas_kernels.hopper.common import ROW_TILING, SQUARE_TILING, SWIZZLE_ONLY
 from pallas_kernels.hopper.matmul.epilogue import chunks_of
@@ -20,7 +20,19 @@ from pallas_kernels.hopper.matmul.schedule import Tile
 from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 
 
-class DenseLoop(MainLoop):
+class SixteenBitLoop(MainLoop):
+    @staticmethod
+    def copies_rows(operands: Operands, tactic: HopperTactic) -> bool:
+        """Past a group's end, TMA brings rows of the next, whose results are not stored."""
+        if operands.group_starts is None or operands.coding != DENSE:
+            return not operands.is_padded
+        return tactic.is_short or operands.x.shape[0] < tactic.tile_rows
+
+    def rows_of(self, stage: jax.Array, rows: Any) -> ptx.Shared:
+        return ptx.Shared(self.x_smem.at[stage, 0, rows], self.x_tiling(self.operands, self.tactic))
+
+
+class DenseLoop(SixteenBitLoop):
     @staticmethod
     def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
         assert tactic.depth == CHUNK
@@ -49,8 +61,7 @@ class DenseLoop(MainLoop):
             spans = [pl.ds(0, matrices * width)]
 
         def start(total: jax.Array, stage: jax.Array, span: Any) -> jax.Array:
-            x = ptx.Shared(self.x_smem.at[stage, 0, rows], ROW_TILING)
-            weights = self.columns_of(stage, span)
+            x, weights = self.rows_of(stage, rows), self.columns_of(stage, span)
             return ptx.wgmma(total, weights.T, x.T) if tactic.swap else ptx.wgmma(total, x, weights)
 
         totals = self.ring.accumulate(first_step, self.steps, shape, spans, start)
@@ -84,7 +95,7 @@ class UnevenLoop(DenseLoop):
         return ptx.Shared(self.weights_smem.at[stage, :, squares], SWIZZLE_ONLY)
 
 
-class TransposedLoop(MainLoop):
+class TransposedLoop(SixteenBitLoop):
     """Multiplies by one `Transposed` matrix, as it lies in memory."""
 
     @staticmethod
@@ -104,17 +115,14 @@ class TransposedLoop(MainLoop):
         yield source, self.weights_smem.at[stage, : self.tactic.tile_columns]
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
-        tactic, width = self.tactic, self.tactic.consumer_columns
+        tactic, height, width = self.tactic, self.tactic.consumer_rows, self.tactic.consumer_columns
 
         def start(total: jax.Array, stage: jax.Array, _: None) -> jax.Array:
-            x_smem = self.x_smem.at[stage, 0]
-            weights_smem = self.weights_smem.at[stage, : tactic.tile_columns]
-            if tactic.swap:
-                tall, wide = weights_smem.at[pl.ds(consumer * width, width)], x_smem
-            else:
-                tall, wide = x_smem.at[pl.ds(consumer * CHUNK, CHUNK)], weights_smem
-            return ptx.wgmma(total, ptx.Shared(tall, ROW_TILING), ptx.Shared(wide, ROW_TILING).T)
+            x = self.rows_of(stage, pl.ds(0 if tactic.swap else consumer * CHUNK, height))
+            columns = pl.ds(consumer * width if tactic.swap else 0, width)
+            weights = ptx.Shared(self.weights_smem.at[stage, columns], ROW_TILING)
+            return ptx.wgmma(total, weights, x.T) if tactic.swap else ptx.wgmma(total, x, weights.T)
 
-        shape = (width, tactic.tile_rows) if tactic.swap else (CHUNK, width)
+        shape = (width, height) if tactic.swap else (height, width)
         totals = self.ring.accumulate(first_step, self.steps, shape, [None], start)
         return chunks_of(totals, axis=0 if tactic.swap else 1)
