@@ -13,7 +13,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.contract import BLOCK_ROUNDINGS, FP8_BLOCK, Operands, Ref, Rounding, Rows
+from pallas_kernels.contract import (
+    BLOCK_ROUNDINGS,
+    FP8_BLOCK,
+    Elementwise,
+    Operands,
+    Ref,
+    Rounding,
+    Rows,
+)
 from pallas_kernels.hopper import ptx, rounding
 from pallas_kernels.hopper.common import (
     NOWHERE,
@@ -31,7 +39,7 @@ from pallas_kernels.hopper.matmul.schedule import Tile
 from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 
 _ROW_PIECES = row_pieces(threads=8, vector=8)
-_MX_ROWS = 16  # Rounded at a time: a tall tile's would spill registers.
+_SLAB_ROWS = 16  # Stored at a time: a tall tile's would spill registers.
 
 
 class Staging:
@@ -128,37 +136,33 @@ class Store:
         is_mostly_padding = self.tactic.tile_rows <= CHUNK or (
             self.tactic.swap and not self.operands.coding.is_packed
         )
-        # Without padding, the rows after the live ones are the next expert's.
-        has_no_padding = self.operands.group_starts is not None
         is_wide, layout = self.out_gmem.values.dtype.itemsize == 4, plgpu.Layout.WGMMA
         if is_wide and self.tactic.swap:
             ptx.put_turned(self.out_gmem.values, chunk.row, chunk.column, chunk.live_rows, values)
         elif is_wide:
             self._put_live_rows(chunk, plgpu.layout_cast(values, layout), layout)
         elif self.rule == "mx":
-            self._store_mx(chunk, values)
-        elif has_no_padding or is_mostly_padding:
+            # A block's values lie in two warps, so they are rounded after staging has turned them.
+            self._store_in_slabs(chunk, rounding.round_to_odd(values), _round_mx)
+        elif is_mostly_padding:
             staged_smem = self.staging.stage(values, self.out_gmem.values.dtype, self.tactic.swap)
             # Reading fp8 codes this way has bank conflicts, which so few rows can afford.
             rows = plgpu.load(staged_smem, layout=_ROW_PIECES, optimized=self.rule is None)
             self._put_live_rows(chunk, rows, _ROW_PIECES)
+        elif self.operands.group_starts is not None:  # The next rows are the next expert's.
+            self._store_in_slabs(chunk, values, lambda rows: rows)
         else:
             gmem = self.out_gmem.values
             self.staging.send(values, gmem, chunk.row_in(gmem), chunk.column, self.tactic.swap)
 
-    def _store_mx(self, chunk: Tile, values: jax.Array) -> None:
-        """A block's values lie in two warps, so they are rounded after staging has turned them."""
-        staged_smem = self.staging.stage(
-            rounding.round_to_odd(values), jnp.dtype(jnp.bfloat16), self.tactic.swap
-        )
+    def _store_in_slabs(self, chunk: Tile, values: jax.Array, change: Elementwise) -> None:
+        staged_smem = self.staging.stage(values, self.out_gmem.values.dtype, self.tactic.swap)
 
-        @pl.loop(0, self.tactic.consumer_rows, step=_MX_ROWS)
+        @pl.loop(0, jnp.minimum(chunk.live_rows, self.tactic.consumer_rows), step=_SLAB_ROWS)
         def _(first: jax.Array) -> None:
-            some_smem = staged_smem.at[pl.ds(pl.multiple_of(first, _MX_ROWS), _MX_ROWS)]
-            rows = plgpu.load(some_smem, layout=_ROW_PIECES).astype(jnp.float32)
-            self._put_live_rows(
-                chunk.skip(first), rounding.round_mx(rows, _ROW_PIECES), _ROW_PIECES
-            )
+            slab_smem = staged_smem.at[pl.ds(pl.multiple_of(first, _SLAB_ROWS), _SLAB_ROWS)]
+            rows = change(plgpu.load(slab_smem, layout=_ROW_PIECES))
+            self._put_live_rows(chunk.skip(first), rows, _ROW_PIECES)
 
     def _to_fp8(self, block: tuple[tuple[Tile, jax.Array], ...]) -> list[tuple[Tile, jax.Array]]:
         """Stores the scales of 128 columns, and returns their codes."""
@@ -178,6 +182,10 @@ class Store:
         row = jnp.where(row < chunk.live_rows, chunk.row + row, NOWHERE)
         values = values.astype(self.out_gmem.values.dtype)
         ptx.put(self.out_gmem.values, row, chunk.column + column, values=values, layout=layout)
+
+
+def _round_mx(rows: jax.Array) -> jax.Array:
+    return rounding.round_mx(rows.astype(jnp.float32), _ROW_PIECES)
 
 
 def zero_rows(first: jax.Array | int, end: jax.Array | int, out_gmem: Ref) -> None:
