@@ -62,7 +62,7 @@ def fp8_unit(matrix: tl.tuple, tile: Tile, static: tl.constexpr) -> tl.tensor:
     """For each column, the power of two that its weights are counted in, if they go into e4m3."""
     if static.to_fp8 and static.group > 0:
         count: tl.constexpr = (static.inputs + static.group - 1) // static.group
-        largest = tl.zeros((_SCANNED, static.tile_columns), tl.float32)
+        largest = tl.zeros((_SCANNED, tile.columns.shape[0]), tl.float32)
         for first in range(0, count, _SCANNED):
             groups = first + tl.arange(0, _SCANNED)
             places = in_matrix(tile.expert * count + groups, tile.columns, static.columns)
@@ -72,7 +72,7 @@ def fp8_unit(matrix: tl.tuple, tile: Tile, static: tl.constexpr) -> tl.tensor:
             largest = tl.maximum(largest, binade(_scale_values(stored, static)))
         return tl.maximum(tl.max(largest, 0) * _UNIT_OF_TOP, 2.0**-126)
     else:
-        return tl.full((static.tile_columns,), 1.0, tl.float32)
+        return tl.full(tile.columns.shape, 1.0, tl.float32)
 
 
 @triton.jit
