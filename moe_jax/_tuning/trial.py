@@ -12,7 +12,7 @@ from moe_jax._backends.base import Recipe, Routed
 from moe_jax._backends.choice import BACKENDS
 from moe_jax._backends.plans import Plan
 from moe_jax._experts.activations import Activation
-from moe_jax._quant.array import Matrix, rounds_activations
+from moe_jax._quant.array import Matrix, format_of, rounds_activations
 
 CALLS = 8  # Per timed program, each with its own routing, so that L2 cannot hold the weights.
 # XLA would spend minutes tuning float32 matmuls that run once.
@@ -21,6 +21,7 @@ RUN_ONCE = {"xla_gpu_enable_triton_gemm": False}
 # Bounds on the relative error. float32 leaves room for the TF32 that GPUs use by default.
 _TOLERANCES = {"bfloat16": 5e-3, "float16": 1e-3, "float32": 2e-3}
 _ROUNDED_ACTIVATIONS_SLACK = 2  # A last-bit difference can flip an activation's fp8 code.
+_SHORT_SUMS_SLACK = 2  # Sums that stay in the fp8 tensor cores flip several times as many.
 _GRADIENT_SLACK = 2  # Gradients go through the roundings of both passes.
 
 type Layer = Callable[..., jax.Array]  # Takes x, ids, routing weights, and matrices.
@@ -73,6 +74,8 @@ def in_sequence(function: Callable[..., Any]) -> Callable[..., list[Any]]:
 
 def tolerance(dtype: jnp.dtype, matrix: Matrix, is_training: bool = False) -> float:
     slack = _ROUNDED_ACTIVATIONS_SLACK if rounds_activations(matrix) else 1
+    if (weight_format := format_of(matrix)) and weight_format.activations:
+        slack *= _SHORT_SUMS_SLACK
     return _TOLERANCES[dtype.name] * slack * (_GRADIENT_SLACK if is_training else 1)
 
 

@@ -42,6 +42,7 @@ from pallas_kernels.contract.tiles import (
     owners,
     table_from_sizes,
     tiles_of_experts,
+    tiles_per_expert,
 )
 
 __all__ = [
@@ -89,6 +90,7 @@ __all__ = [
     "shaped",
     "table_from_sizes",
     "tiles_of_experts",
+    "tiles_per_expert",
     "vary_like",
     "varying_axes",
 ]

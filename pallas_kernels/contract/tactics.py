@@ -105,17 +105,20 @@ class Choices[T: Tactic](abc.ABC):
 
     @property
     def tactics(self) -> list[T]:
-        return [t for form in self.forms for w in self.widths for t in self.variants(form, w)]
+        each = (t for form in self.forms for w in self.widths for t in self.variants(form, w))
+        return list(dict.fromkeys(each))  # Some forms have only one width.
 
     def choose(self, rows: int, form: Form | None = None) -> T:
         """For `rows` rows in all. The form does not depend on K or N, so a layer has just one."""
         if self.is_weight_gradient:  # Its tiles cut up the matrices, rather than the rows.
             rows = self.shape[0] * self.shape[1]
+        return self.likely_best(rows, form or self.likely_form(rows))
+
+    def likely_form(self, rows: int) -> Form:
         # While one tile can hold a busy expert's rows, its weights are read once, and reading them
         # takes most of the time.
         busy_rows = busy_expert_rows(rows, self.shape[0])
-        roomy = (each for each in self.forms if busy_rows <= each.tile_rows)
-        return self.likely_best(rows, form or next(roomy, self.forms[-1]))
+        return next((each for each in self.forms if busy_rows <= each.tile_rows), self.forms[-1])
 
     def form_beside(self, form: Form) -> Form:
         """Its own form in a layer whose up projection has `form`.

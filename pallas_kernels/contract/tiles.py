@@ -7,6 +7,7 @@ kernel says otherwise.
 
 import dataclasses
 import math
+import statistics
 from typing import NamedTuple
 
 import jax
@@ -66,6 +67,15 @@ def busy_expert_rows(rows: int, experts: int) -> int:
     """Rows that few experts exceed under even routing: 2.5 standard deviations above the mean."""
     mean = rows / experts
     return math.ceil(mean + 2.5 * math.sqrt(mean * (1 - 1 / experts)))
+
+
+def tiles_per_expert(rows: int, experts: int, tile_rows: int) -> float:
+    """For experts with many rows: halfway between even routing and a very uneven one."""
+    mean, normal = rows / experts, statistics.NormalDist()
+    spread = math.sqrt(mean * (1 - 1 / experts))
+    loads = (mean + spread * normal.inv_cdf(percent / 100) for percent in range(2, 100, 4))
+    even = statistics.fmean(math.ceil(load / tile_rows) for load in loads)
+    return (even + mean / tile_rows + 0.5) / 2  # Uneven loads leave half of a last tile empty.
 
 
 def likely_row_tiles(rows: int, experts: int, tile_rows: int) -> float:

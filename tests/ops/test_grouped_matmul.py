@@ -60,7 +60,7 @@ def check(backend, rows, sizes, depth=128, columns=192, dtype=jnp.bfloat16, mean
 @with_reference
 @pytest.mark.parametrize(
     ("rows", "sizes"),
-    [(16, [8, 0, 8, 0]), (90, [3, 70, 10]), (300, [131, 160]), (1, [1])],
+    [(16, [8, 0, 8, 0]), (90, [3, 70, 10]), (450, [131, 310]), (1, [1])],
     ids=["decode", "medium", "large", "one row"],
 )
 def test_matches_ragged_dot(backend, rows, sizes):

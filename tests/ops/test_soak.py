@@ -39,6 +39,20 @@ def test_random_routings_match_and_repeat(backend, kind, token_range):
     rng = np.random.default_rng([list(_KINDS).index(kind), *token_range])
     tokens, count = int(rng.integers(*token_range)), int(rng.integers(8, 40))
     top_k, (hidden, inner) = int(rng.integers(2, 9)), map(int, 64 * rng.integers(2, 17, 2))
+    soak(backend, rng, kind, tokens, count, top_k, hidden, inner)
+
+
+@on(CARD)
+@pytest.mark.parametrize(
+    ("kind", "tokens", "inner"),
+    [("int4", 1400, 832), ("mxfp4+fp8", 1700, 832), ("fp8_block", 4200, 4096)],
+    ids=["192 traded rows", "256 traded rows", "a sorted copy"],
+)
+def test_so_do_the_paths_that_few_shapes_take(backend, kind, tokens, inner):
+    soak(backend, np.random.default_rng(0), kind, tokens, 16, 2, 1088, inner)
+
+
+def soak(backend, rng, kind, tokens, count, top_k, hidden, inner):
     x = normal(0, (tokens, hidden), jnp.float16 if kind == "fp16" else jnp.bfloat16)
     experts = random_experts(count, hidden, inner, dtype=x.dtype, bias=rng.random() < 0.5)
     if _KINDS[kind] is not None:

@@ -137,11 +137,30 @@ def test_there_is_no_race():
         check("hopper", quantize(random_experts(2, 192, 64), FORMATS["mxfp4"]), 3)
 
 
-@on(CARD, TRITON_CARD)
+@on(TRITON_CARD)
 @every_format
 @pytest.mark.parametrize("tokens", [45, 3000])
 def test_at_real_sizes(backend, weight_format, tokens):
     check(backend, quantize(random_experts(8, 2880, 1472), weight_format), tokens)
+
+
+@on(CARD)
+@every_format
+@pytest.mark.parametrize("tokens", [45, 3000])
+def test_short_sums_at_real_sizes_flip_codes_but_cost_no_accuracy(backend, weight_format, tokens):
+    experts = quantize(random_experts(8, 2880, 1472), weight_format)
+    x, sizes = normal(0, (tokens, 2880)), jnp.zeros(8, int).at[3].set(tokens)
+    product = grouped_matmul(x, experts.w_up, sizes, None, jnp.float32, backend=backend)
+    exact_x, routes = x.astype(jnp.float32), random_routes(tokens, 8, 2)
+    assert_close(product, grouped_matmul(exact_x, experts.w_up, sizes, backend="xla"), 2e-3)
+
+    y = moe_jax.apply_experts(x, *routes, experts, backend=backend)
+    expected, unrounded = (
+        moe_jax.apply_experts(exact_x, *routes, each, backend="reference")
+        for each in (experts, dequantize(experts))
+    )
+    assert_close(y, expected, 2e-2)
+    assert jnp.linalg.norm(y - unrounded) < 1.01 * jnp.linalg.norm(expected - unrounded)
 
 
 @on("xla", *KERNELS)

@@ -4,7 +4,14 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from pallas_kernels.contract import DENSE, FP8_BLOCK, Choices, Form, busy_expert_rows
+from pallas_kernels.contract import (
+    DENSE,
+    FP8_BLOCK,
+    Choices,
+    Form,
+    busy_expert_rows,
+    tiles_per_expert,
+)
 from pallas_kernels.hopper.common import SWIZZLE_BYTES
 from pallas_kernels.hopper.matmul.tactic import (
     BARRIER_BYTES,
@@ -14,11 +21,21 @@ from pallas_kernels.hopper.matmul.tactic import (
     LARGE,
     MAX_STAGES,
     MIN_STAGES,
+    TRADE_SHAPE,
     HopperTactic,
 )
 
-# The swapped form's tile heights. Taller ones leave too little shared memory for stages.
-_SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160
+_SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160, 192  # The swapped form's tile heights.
+_TALLEST = Form(256, swap=True)  # The most that wgmma spans. With 16-bit rows, it gains nothing.
+_MOST_ROWS_OF_TWO_CHUNKS = 160  # That a consumer has registers for while it decodes.
+# By a packed tile's height, its time for as many weights: with 16-bit rows, and with fp8 rows.
+_TILE_TIMES = {
+    96: (0.71, 0.81),
+    128: (0.9, 0.88),
+    160: (1, 1),
+    192: (1.23, 1.19),
+    256: (1.66, 1.33),
+}
 _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
 _MIN_BAND_TILES = 24
@@ -39,7 +56,9 @@ class HopperChoices(Choices[HopperTactic]):
         if self.coding.kind == "fp8":
             return [Form(CHUNK, False), LARGE]
         # Each decoded weight should serve as many rows as the registers allow.
-        return swapped if self.coding.is_packed else [*swapped, LARGE]
+        if self.coding.is_packed:
+            return [*swapped, _TALLEST] if self.coding.to_fp8 else swapped
+        return [*swapped, LARGE]
 
     @property
     def widths(self) -> list[int]:
@@ -53,6 +72,8 @@ class HopperChoices(Choices[HopperTactic]):
 
     def tactic(self, form: Form, width: int) -> HopperTactic:
         consumers = min(2, width // CHUNK) if form.swap else form.tile_rows // CHUNK
+        if self._has_one_chunk(form):
+            width = 2 * CHUNK // self.matrices
         row_tile_bytes = form.tile_rows * self.shape[1] * self.coding.row_item_bytes
         band_tiles = max(_MIN_BAND_TILES, self.gpu.l2_bytes // 2 // row_tile_bytes)
         depth = self._depth(form.tile_rows)
@@ -71,9 +92,11 @@ class HopperChoices(Choices[HopperTactic]):
             yield dataclasses.replace(usual, stages=max(MIN_STAGES, most // 2))
         if self._decodes_in_registers and usual.depth * self.coding.row_item_bytes > SWIZZLE_BYTES:
             yield self._with_stages(dataclasses.replace(usual, depth=usual.depth // 2))
-        if form == self.forms[-1]:  # In the others, an expert seldom has a second tile.
+        # In the others, an expert seldom has a second tile.
+        is_large = form == self.forms[-1] or (self.coding.is_packed and form.tile_rows > 128)
+        if is_large:
             yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _NARROW_BANDS)
-        if form in (self.forms[0], self.forms[-1]) and not self.is_training:
+        if (is_large or form == self.forms[0]) and not self.is_training:
             yield dataclasses.replace(usual, stream_weights=not usual.stream_weights)
         yield from self.splits(usual)
 
@@ -87,6 +110,16 @@ class HopperChoices(Choices[HopperTactic]):
         steps = math.ceil(self.shape[1] / tactic.depth)
         sizes = (n for n in _SPLITS if steps % n == 0 and self.shape[1] >= n * _MIN_SPLIT_INPUTS)
         return [dataclasses.replace(tactic, split_k=size) for size in sizes]
+
+    def likely_form(self, rows: int) -> Form:
+        if not self._has_one_chunk(roomy := super().likely_form(rows)):
+            return roomy
+
+        def time(form: Form) -> float:
+            of_tile = _TILE_TIMES[form.tile_rows][self.coding.to_fp8]
+            return of_tile * tiles_per_expert(rows, self.shape[0], form.tile_rows)
+
+        return min((form for form in self.forms if form.tile_rows in _TILE_TIMES), key=time)
 
     def likely_best(self, rows: int, form: Form) -> HopperTactic:
         # Wide tiles read the rows less often, which matters once they are tall. Narrow ones keep
@@ -120,7 +153,8 @@ class HopperChoices(Choices[HopperTactic]):
         if self.coding.to_fp8:
             return 256 if tile_rows == 16 and self.shape[1] >= 256 else FP8_BLOCK
         is_lightest = (tile_rows, self.coding.bits) == (16, 4)
-        deepest = min(256 if is_lightest else 128 if tile_rows <= 96 else CHUNK, self.shape[1])
+        has_room = tile_rows <= 96 or (tile_rows, self.coding.bits) == (192, 4)
+        deepest = min(256 if is_lightest else 128 if has_room else CHUNK, self.shape[1])
         return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)
 
     def _with_stages(self, tactic: HopperTactic) -> HopperTactic:
@@ -129,6 +163,9 @@ class HopperChoices(Choices[HopperTactic]):
             step_bytes = self.matrices * tactic.tile_columns * tactic.depth * self.coding.bits // 8
             stages = min(stages, max(MIN_STAGES, _BYTES_IN_FLIGHT // step_bytes))
         return dataclasses.replace(tactic, stages=stages)
+
+    def _has_one_chunk(self, form: Form) -> bool:
+        return self._decodes_in_registers and form.tile_rows > _MOST_ROWS_OF_TWO_CHUNKS
 
     def _has_room_for(self, width: int) -> bool:
         """Only decoding into shared memory can leave too little of it for the stages."""
@@ -152,6 +189,7 @@ class HopperChoices(Choices[HopperTactic]):
             weights, fixed = weights + 4 * (tactic.tile_rows + columns), fixed // 2
         elif self.is_training and coding.is_packed:  # What it saves may have a dtype of its own.
             fixed *= 2
+        fixed += tactic.trades * 4 * math.prod(TRADE_SHAPE)
         spare = self.gpu.smem_bytes - fixed - BARRIER_BYTES
         # Each stage must also hold a chunk of all the results, however narrow the tile is.
         for_results = self.gpu.smem_bytes // ((self.saved + 1) * rows)

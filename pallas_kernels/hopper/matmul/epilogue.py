@@ -75,9 +75,9 @@ class Epilogue:
 
     def share_of(self, tile: Tile) -> Tile:
         """The part of `tile` that this consumer computes."""
-        if self.tactic.swap:
+        if self.tactic.shares_columns:
             return tile._replace(column=tile.column + self.consumer * self.tactic.consumer_columns)
-        return tile.skip(self.consumer * CHUNK)
+        return tile.skip(self.consumer * self.tactic.consumer_rows)
 
     def scale_rows(self, chunk: Tile, values: list[jax.Array]) -> list[jax.Array]:
         if (scales_gmem := self.operands.row_scales) is None:

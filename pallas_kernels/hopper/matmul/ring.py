@@ -125,7 +125,8 @@ def specialize(
     """Runs `consume` on the first warpgroups, and `produce` on the last."""
     # Three warpgroups start with 168 registers a thread. The producer keeps enough for the
     # addresses of its rows, and gives the rest to the consumers.
-    kept, given = (56, 224) if tactic.swap else (40, 232)
+    kept = 40 if not tactic.swap else 56 if tactic.tile_rows <= 192 else 72
+    given = (3 * 168 - kept) // 2
 
     def producer() -> None:
         if tactic.consumers == 2:

@@ -12,7 +12,7 @@ MIN_STAGES, MAX_STAGES = 3, 32
 BARRIER_BYTES = 1024
 # The one being decoded, and one for each consumer, which may be a step apart.
 DECODED_BUFFERS = 3
-
+TRADE_SHAPE = 2, 2, CHUNK, 16  # Float32 [consumers, turns, columns, rows].
 
 LARGE = Form(128, swap=False)  # For many rows per expert, and for training.
 
@@ -27,6 +27,7 @@ class HopperTactic(Tactic):
       swap: False gives each consumer 64 rows of the tile: the form for large batches. True makes
         the weights wgmma's tall operand and gives each consumer a share of the columns, so a
         tile can be any multiple of 16 rows: the swapped form, for few rows per expert.
+        With only 64 columns between them, two consumers take a matrix each: see `trades`.
       band_tiles: Row tiles of an expert that sweep over its columns together, sharing L2.
       depth: Inputs that a step covers: a multiple of 64, or of 128 if the rows have 8 bits.
       split_k: Blocks that share each tile's inputs, as a cluster: for when tiles are few.
@@ -42,7 +43,9 @@ class HopperTactic(Tactic):
     stream_weights: bool = False
 
     def __post_init__(self) -> None:
-        if self.swap:
+        if self.trades:
+            fits = self.tile_rows % CHUNK == 0
+        elif self.swap:
             fits = self.tile_rows % 16 == 0 and self.tile_columns % (self.consumers * CHUNK) == 0
         else:
             fits = self.tile_rows == self.consumers * CHUNK and self.tile_columns % CHUNK == 0
@@ -80,8 +83,18 @@ class HopperTactic(Tactic):
         return self.is_short
 
     @property
+    def trades(self) -> bool:
+        """Whether each consumer sums one of two packed matrices, and stores half the rows."""
+        return (self.swap, self.consumers, self.tile_columns) == (True, 2, CHUNK)
+
+    @property
+    def shares_columns(self) -> bool:
+        """Whether consumers divide up the result by its columns, rather than its rows."""
+        return self.swap and not self.trades
+
+    @property
     def consumer_rows(self) -> int:
-        return self.tile_rows if self.swap else CHUNK
+        return self.tile_rows if self.shares_columns else self.tile_rows // self.consumers
 
     @property
     def row_shares(self) -> int:
@@ -89,7 +102,7 @@ class HopperTactic(Tactic):
 
     @property
     def consumer_columns(self) -> int:
-        return self.tile_columns // self.consumers if self.swap else self.tile_columns
+        return self.tile_columns // self.consumers if self.shares_columns else self.tile_columns
 
     @property
     def staging_buffers(self) -> int:

@@ -47,6 +47,7 @@ from pallas_kernels.hopper.matmul.store import Staging
 from pallas_kernels.hopper.matmul.tactic import BARRIER_BYTES, CHUNK, HopperTactic
 
 _MOST_STAGED = 4  # Chunks of one consumer.
+_BAND_TILES = 16  # The tiles that run together then make a square, which reads the fewest bytes.
 
 
 class _Tile(NamedTuple):
@@ -316,6 +317,10 @@ def _launch(
     return written if total is None else jax.freeze(total)
 
 
-def _unravel(index: jax.Array, shape: tuple[int, int, int]) -> tuple[jax.Array, ...]:
-    rest, last = lax.div(index, jnp.int32(shape[2])), lax.rem(index, jnp.int32(shape[2]))
-    return lax.div(rest, jnp.int32(shape[1])), lax.rem(rest, jnp.int32(shape[1])), last
+def _unravel(position: jax.Array, grid: tuple[int, int, int]) -> tuple[jax.Array, ...]:
+    """An expert, and a tile's place along N and along M. A band of M sweeps over all of N."""
+    _, across, down = map(jnp.int32, grid)
+    expert, in_expert = lax.div(position, across * down), lax.rem(position, across * down)
+    band_start = lax.div(in_expert, across * _BAND_TILES) * _BAND_TILES
+    height, in_band = jnp.minimum(_BAND_TILES, down - band_start), in_expert - band_start * across
+    return expert, lax.div(in_band, height), band_start + lax.rem(in_band, height)

@@ -82,7 +82,7 @@ def put(ref_gmem: Ref, *indices: jax.Array, values: jax.Array, layout: Layout) -
 def _plain_put_turned(
     ref_gmem: Ref, row: jax.Array, column: jax.Array, count: jax.Array, values: jax.Array
 ) -> None:
-    @pl.loop(0, jnp.where(column < ref_gmem.shape[1], count, 0))
+    @pl.loop(0, jnp.where(column < ref_gmem.shape[1], jnp.minimum(count, values.shape[1]), 0))
     def _(i: jax.Array) -> None:
         ref_gmem[row + i, pl.ds(column, len(values))] = values[:, i]
 
@@ -173,7 +173,7 @@ def _load(vector: ir.Type, address: Value, in_bounds: Value) -> Value:
     register = llvm.mlir_undef(words_type)
     for i, word in enumerate(words):
         register = llvm.insertelement(register, word, builder.constant(i))
-    return llvm.bitcast(vector, register)
+    return mgpu.utils.bitcast(register, vector)
 
 
 def _store(register: Value, address: Value, in_bounds: Value) -> None:

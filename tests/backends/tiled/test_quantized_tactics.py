@@ -1,6 +1,8 @@
 """Every tile shape that the heuristic picks for quantised weights."""
 
+import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +10,17 @@ import pytest
 
 import moe_jax
 from moe_jax import WeightFormat
+from moe_jax._backends.choice import BACKENDS
+from pallas_kernels.hopper.matmul.loops import fp8
 from tests.backends.tiled.test_quantized_kernels import check
 from tests.support.compiler import assert_clean, compile_for_h100, spec
-from tests.support.data import random_experts
+from tests.support.data import normal, random_experts
 from tests.support.formats import FORMATS, TO_FP8, name_of
-from tests.support.targets import CARD, on
+from tests.support.races import interpreted_without_a_race
+from tests.support.targets import CARD, assume_h100, on
 
 # With 32 experts and top-4, these token counts get every tile height.
-_TOKENS = 1, 32, 128, 256, 350, 512, 768, 1000, 8192
+_TOKENS = 1, 32, 128, 256, 350, 512, 768, 1000, 1400, 8192
 _QUICK = {("fp8", 1), ("int4+zero", 1000)}
 
 
@@ -48,12 +53,53 @@ def test_compiles_cleanly_and_never_expands_the_weights(weight_format, tokens):
     assert_clean(report, *sorts, "up", "down", "combine", *["quantize"] * roundings)
     assert " fusion(" not in report.hlo
     assert " copy(" not in report.hlo
-    padded_rows = 4 * tokens + min(32, 4 * tokens) * (64 if tokens <= 350 else 160)
+    padded_rows = 4 * tokens + min(32, 4 * tokens) * (
+        64 if tokens <= 350 else 256 if tokens > 1000 else 160
+    )
     assert report.scratch_bytes < padded_rows * 2880 * 6
 
 
 @on(CARD)
-@pytest.mark.parametrize("tokens", [20, 64, 120, 175, 256, 384, 500])
+@pytest.mark.parametrize("tokens", [20, 64, 120, 175, 256, 384, 500, 700])
 def test_every_tile_height(backend, tokens):
     experts = random_experts(8, 1088, 832, bias=True)
     check(backend, moe_jax.quantize(experts, WeightFormat("int4", 64)), tokens)
+
+
+@pytest.mark.parametrize(
+    ("activations", "load", "height"),
+    [(None, 128, 160), (None, 171, 192), (None, 1024, 160), ("fp8", 171, 256), ("fp8", 1024, 256)],
+)
+def test_a_tiles_height_follows_the_experts_load(activations, load, height):
+    plain = moe_jax.Experts(*[spec(48, 1024, 1024)] * 3)
+    experts = jax.eval_shape(lambda e: moe_jax.quantize(e, "int4", activations=activations), plain)
+    with assume_h100():
+        job = BACKENDS["hopper"].job(experts, 8, jnp.bfloat16, is_training=False)
+    assert job.heuristic(48 * load).form.tile_rows == height
+
+
+@pytest.mark.slow
+def test_consumers_trade_their_halves_without_a_race():
+    with interpreted_without_a_race():
+        check("hopper", moe_jax.quantize(random_experts(2, 64, 128, bias=True), "int8"), 165)
+
+
+@on(CARD)
+def test_adapters_are_added_to_traded_halves(backend):
+    thin = {"lora_a_up": normal(1, (2, 128, 16)), "lora_b_up": normal(2, (2, 16, 128), scale=0.02)}
+    check(
+        backend,
+        dataclasses.replace(moe_jax.quantize(random_experts(2, 128, 128), "int4"), **thin),
+        165,
+    )
+
+
+@on("interpreted")
+@pytest.mark.slow
+def test_wide_fp8_matmuls_read_a_sorted_copy(backend, monkeypatch):
+    copies = mock.Mock(wraps=fp8.gather_rows)
+    monkeypatch.setattr(fp8, "gather_rows", copies)
+    monkeypatch.setattr(fp8, "_COLUMNS_WORTH_A_COPY", 0)
+    monkeypatch.setattr(fp8, "_ROWS_WORTH_A_COPY", 0)
+    check(backend, moe_jax.quantize(random_experts(3, 256, 128), "fp8_block"), 23)
+    assert copies.call_count == 1

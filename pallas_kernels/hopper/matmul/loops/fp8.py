@@ -14,17 +14,33 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.contract import FP8_BLOCK, Operands, Ref, Transposed
+from pallas_kernels.contract import FP8_BLOCK, OneToken, Operands, Ref, Rows, Transposed
 from pallas_kernels.hopper import ptx
 from pallas_kernels.hopper.common import PER_ROW, WARPGROUP, along, full, iota, row_tiling, strided
+from pallas_kernels.hopper.gather import gather_rows
 from pallas_kernels.hopper.matmul.epilogue import chunks_of
 from pallas_kernels.hopper.matmul.loops.base import MainLoop
 from pallas_kernels.hopper.matmul.ring import Copy
 from pallas_kernels.hopper.matmul.schedule import Tile
 from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 
+# Rows that the producer gathers make this loop a tenth slower. From this many columns of all
+# matrices, and rows for each expert, that costs more than a sorted copy does.
+_COLUMNS_WORTH_A_COPY, _ROWS_WORTH_A_COPY = 8192, 512
+
 
 class Fp8Loop(MainLoop):
+    @staticmethod
+    def prepare(operands: Operands) -> Operands:
+        gather, table = operands.gather, operands.table
+        if gather is None or isinstance(table, OneToken):
+            return operands
+        is_wide = len(operands.weights) * operands.columns >= _COLUMNS_WORTH_A_COPY
+        if not (is_wide and len(gather) >= _ROWS_WORTH_A_COPY * len(operands.weights[0].codes)):
+            return operands
+        x, x_scales = gather_rows(Rows(operands.x, operands.x_scales), gather, table)
+        return operands._replace(x=x, x_scales=x_scales, gather=None)
+
     @staticmethod
     def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
         assert tactic.depth == FP8_BLOCK

@@ -19,6 +19,7 @@ from pallas_kernels.hopper.matmul.loops.base import MainLoop
 from pallas_kernels.hopper.matmul.ring import Copy
 from pallas_kernels.hopper.matmul.schedule import Tile
 from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
+from pallas_kernels.hopper.matmul.trade import Trade
 
 # TMA is slow on short runs, so it sees the words of this many columns as one, the longest it takes.
 RUN_COLUMNS = 32
@@ -31,8 +32,8 @@ type Source = Callable[[jax.Array, int], Iterator[Any]]
 class Chunk(NamedTuple):
     """64 columns of a tile."""
 
-    matrix: int
-    column: jax.Array
+    matrix: jax.Array | int
+    column: jax.Array | int
 
 
 def in_runs(w: Quantized) -> Quantized:
@@ -45,7 +46,15 @@ def _per_group(weights: Quantized) -> dict[str, Ref]:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
+@dataclasses.dataclass(frozen=True)
 class PackedLoop(MainLoop):
+    trade: Trade | None
+
+    @classmethod
+    def scratch(cls, operands: Operands, tactic: HopperTactic, out_dtypes: Any) -> dict[str, Any]:
+        trade = Trade.scratch() if tactic.trades else None
+        return super().scratch(operands, tactic, out_dtypes) | {"trade": trade}
+
     @staticmethod
     def prepare(operands: Operands) -> Operands:
         return operands._replace(weights=tuple(map(in_runs, operands.weights)))
@@ -74,11 +83,16 @@ class PackedLoop(MainLoop):
                 yield source.at[tile.expert, down, across], target
 
     def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
-        chunks = self._chunks(consumer)
+        totals = self._products(first_step, tile, self._chunks(consumer))
+        return totals if self.trade is None else self.trade(totals[0], consumer)
+
+    def _products(self, first_step: jax.Array, tile: Tile, chunks: list[Chunk]) -> list[jax.Array]:
         sources = [functools.partial(self._decode, chunk) for chunk in chunks]
         return self._sum(first_step, tile, chunks, sources)
 
     def _chunks(self, consumer: jax.Array) -> list[Chunk]:
+        if self.tactic.trades:
+            return [Chunk(consumer, 0)]
         width = self.tactic.consumer_columns
         return [
             Chunk(i, consumer * width + column)
@@ -104,7 +118,9 @@ class PackedLoop(MainLoop):
             return totals if len(chunks) > 1 else ptx.finish_wgmma(totals)
 
         def load_factors() -> list[jax.Array]:
-            return [self._factor(tile, *chunk) for chunk in chunks]
+            return [
+                self._from_matrix(functools.partial(self._factor, tile), chunk) for chunk in chunks
+            ]
 
         # The loop hides these loads, but a tall tile's has no registers to spare for them.
         factors = load_factors() if tactic.is_short else None
@@ -157,9 +173,15 @@ class PackedLoop(MainLoop):
         words = [load_words(smem["codes"].at[i, runs]) for i in range(depth // coding.block_depth)]
         return words, [group_of(group) for group in range(coding.groups_in(depth))]
 
-    def _factor(self, tile: Tile, i: int, column: jax.Array) -> jax.Array:
-        """What decoding left out of 64 columns of matrix i: a number, or one for each."""
-        weights = self.operands.weights[i]
+    def _from_matrix(self, read: Callable[[Quantized, jax.Array], jax.Array], chunk: Chunk) -> Any:
+        """`read(matrix, column)`, for arrays in global memory."""
+        if isinstance(chunk.matrix, int):
+            return read(self.operands.weights[chunk.matrix], chunk.column)
+        first, second = (functools.partial(read, w, chunk.column) for w in self.operands.weights)
+        return lax.cond(chunk.matrix == 0, first, second)
+
+    def _factor(self, tile: Tile, weights: Quantized, column: jax.Array) -> jax.Array:
+        """What decoding left out of 64 columns: a number, or one for each."""
         factor = decode.shortfall(weights.coding, self.operands.x.dtype)
         if weights.global_scale is not None:
             return weights.global_scale[tile.expert] * factor

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.contract import FP8_BLOCK, Ref, round_up
+from pallas_kernels.contract import FP8_BLOCK, Quantized, Ref, round_up
 from pallas_kernels.hopper import ptx
 from pallas_kernels.hopper.common import PER_LANE, PER_ROW, WARP, Layout, along, bits_of
 from pallas_kernels.hopper.matmul.decode_fp8 import FP8_DECODERS, Fp8Decoder
@@ -25,10 +25,12 @@ _SCANNED = 8  # Groups whose scales a warp loads at once.
 
 
 class PackedFp8Loop(PackedLoop):
-    def multiply(self, first_step: jax.Array, tile: Tile, consumer: jax.Array) -> list[jax.Array]:
-        coding, chunks = self.operands.coding, self._chunks(consumer)
+    def _products(self, first_step: jax.Array, tile: Tile, chunks: list[Chunk]) -> list[jax.Array]:
+        coding, largest = self.operands.coding, functools.partial(self._largest, tile)
         in_lanes = self._row_scales(tile)
-        decoders = [FP8_DECODERS[coding.kind](coding, self._largest(tile, c)) for c in chunks]
+        decoders = [
+            FP8_DECODERS[coding.kind](coding, self._from_matrix(largest, c)) for c in chunks
+        ]
         sources = [
             functools.partial(self._operands, *each) for each in zip(chunks, decoders, strict=True)
         ]
@@ -52,12 +54,12 @@ class PackedFp8Loop(PackedLoop):
         block, first = divmod(part * CHUNK, FP8_BLOCK)
         return ptx.wgmma_from_quads(total, weights, self.x_smem.at[stage, block], first)
 
-    def _largest(self, tile: Tile, chunk: Chunk) -> jax.Array:
+    def _largest(self, tile: Tile, weights: Quantized, column: jax.Array) -> jax.Array:
         """The bits of each column's largest scale. The producer fills the ring meanwhile."""
-        scales_gmem = self.operands.weights[chunk.matrix].scales.at[tile.expert]
+        scales_gmem = weights.scales.at[tile.expert]
         groups, columns = scales_gmem.shape
         # A chunk past the edge is never stored; it must only not read out of bounds.
-        across = pl.ds(jnp.minimum(tile.column + chunk.column, columns - CHUNK), CHUNK)
+        across = pl.ds(jnp.minimum(tile.column + column, columns - CHUNK), CHUNK)
         whole = groups - groups % _SCANNED
         found = [_magnitudes(scales_gmem.at[i, across], PER_ROW) for i in range(whole, groups)]
         if whole:
