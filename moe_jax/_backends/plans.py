@@ -52,6 +52,7 @@ class Job:
     item_bytes: int = 2  # Of the tokens' dtype.
     rounds_gradients: bool = False  # Whether the backward pass is in fp8 too.
     batch_invariant: bool = False
+    has_adapters: bool = False
     saved: int = 0  # The activation's arguments, if they are not `up_matrices`.
 
     @property
@@ -63,6 +64,7 @@ class Job:
                 "coding": self.coding,
                 "is_training": self.is_training,
                 "item_bytes": self.item_bytes,
+                "has_adapters": self.has_adapters,
             }
             return self.choices(
                 (self.experts, inputs, outputs), matrices, self.gpu, **usual | fields

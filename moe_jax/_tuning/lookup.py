@@ -27,8 +27,8 @@ _chosen: Tables | None = None  # By `use_table`.
 
 def plan_for(job: Job, rows: int) -> Plan:
     """For `rows` (token, choice) pairs."""
-    if job.batch_invariant:  # The tables know no such job.
-        usual = plan_for(dataclasses.replace(job, batch_invariant=False), rows)
+    if job.batch_invariant or job.has_adapters:  # The tables know no such job.
+        usual = plan_for(dataclasses.replace(job, batch_invariant=False, has_adapters=False), rows)
         return usual if job.allows(usual) else job.heuristic(rows)
     return _stored(job, rows) or job.heuristic(rows)
 

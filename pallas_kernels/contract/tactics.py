@@ -80,6 +80,7 @@ class Choices[T: Tactic](abc.ABC):
     is_weight_gradient: bool = False
     # Whether all its tactics must give a row the same bits, and the same as in training.
     batch_invariant: bool = False
+    has_adapters: bool = False  # In the layer. They need registers, and matmuls in the same form.
 
     @property
     @abc.abstractmethod

@@ -90,6 +90,7 @@ class TiledBackend(Backend):
             item_bytes=jnp.dtype(dtype).itemsize,
             rounds_gradients=rounds_gradients,
             batch_invariant=batch_invariant,
+            has_adapters=any(getattr(experts, name) is not None for name in ADAPTER_AXES),
             saved=len(ups),
         )
 

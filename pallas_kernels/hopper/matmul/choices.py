@@ -25,17 +25,11 @@ from pallas_kernels.hopper.matmul.tactic import (
     HopperTactic,
 )
 
-_SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160, 192  # The swapped form's tile heights.
-_TALLEST = Form(256, swap=True)  # The most that wgmma spans. With 16-bit rows, it gains nothing.
-_MOST_ROWS_OF_TWO_CHUNKS = 160  # That a consumer has registers for while it decodes.
-# By a packed tile's height, its time for as many weights: with 16-bit rows, and with fp8 rows.
-_TILE_TIMES = {
-    96: (0.71, 0.81),
-    128: (0.9, 0.88),
-    160: (1, 1),
-    192: (1.23, 1.19),
-    256: (1.66, 1.33),
-}
+_SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160  # The swapped form's usual heights.
+_TALL, _TALLEST = Form(192, swap=True), Form(256, swap=True)
+# By their height, how long packed tiles take for the same weights, relative to each other.
+_TILE_TIMES = {96: 0.71, 128: 0.9, 160: 1, 192: 1.23}
+_FP8_TILE_TIMES = {96: 0.81, 128: 0.88, 160: 1, 192: 1.19, 256: 1.33}
 _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
 _MIN_BAND_TILES = 24
@@ -57,8 +51,9 @@ class HopperChoices(Choices[HopperTactic]):
             return [Form(CHUNK, False), LARGE]
         # Each decoded weight should serve as many rows as the registers allow.
         if self.coding.is_packed:
-            return [*swapped, _TALLEST] if self.coding.to_fp8 else swapped
-        return [*swapped, LARGE]
+            has_tallest = self.coding.to_fp8 and not self.has_adapters
+            return [*swapped, _TALL, _TALLEST] if has_tallest else [*swapped, _TALL]
+        return [*swapped, LARGE] if self.has_adapters else [*swapped, _TALL, LARGE]
 
     @property
     def widths(self) -> list[int]:
@@ -72,7 +67,7 @@ class HopperChoices(Choices[HopperTactic]):
 
     def tactic(self, form: Form, width: int) -> HopperTactic:
         consumers = min(2, width // CHUNK) if form.swap else form.tile_rows // CHUNK
-        if self._has_one_chunk(form):
+        if self._has_one_chunk(form):  # That leaves no choice of width.
             width = 2 * CHUNK // self.matrices
         row_tile_bytes = form.tile_rows * self.shape[1] * self.coding.row_item_bytes
         band_tiles = max(_MIN_BAND_TILES, self.gpu.l2_bytes // 2 // row_tile_bytes)
@@ -92,9 +87,8 @@ class HopperChoices(Choices[HopperTactic]):
             yield dataclasses.replace(usual, stages=max(MIN_STAGES, most // 2))
         if self._decodes_in_registers and usual.depth * self.coding.row_item_bytes > SWIZZLE_BYTES:
             yield self._with_stages(dataclasses.replace(usual, depth=usual.depth // 2))
-        # In the others, an expert seldom has a second tile.
         is_large = form == self.forms[-1] or (self.coding.is_packed and form.tile_rows > 128)
-        if is_large:
+        if is_large:  # In the other forms, an expert seldom has a second tile.
             yield from (dataclasses.replace(usual, band_tiles=tiles) for tiles in _NARROW_BANDS)
         if (is_large or form == self.forms[0]) and not self.is_training:
             yield dataclasses.replace(usual, stream_weights=not usual.stream_weights)
@@ -114,12 +108,12 @@ class HopperChoices(Choices[HopperTactic]):
     def likely_form(self, rows: int) -> Form:
         if not self._has_one_chunk(roomy := super().likely_form(rows)):
             return roomy
+        times = _FP8_TILE_TIMES if self.coding.to_fp8 else _TILE_TIMES
 
         def time(form: Form) -> float:
-            of_tile = _TILE_TIMES[form.tile_rows][self.coding.to_fp8]
-            return of_tile * tiles_per_expert(rows, self.shape[0], form.tile_rows)
+            return times[form.tile_rows] * tiles_per_expert(rows, self.shape[0], form.tile_rows)
 
-        return min((form for form in self.forms if form.tile_rows in _TILE_TIMES), key=time)
+        return min((form for form in self.forms if form.tile_rows in times), key=time)
 
     def likely_best(self, rows: int, form: Form) -> HopperTactic:
         # Wide tiles read the rows less often, which matters once they are tall. Narrow ones keep
@@ -153,7 +147,7 @@ class HopperChoices(Choices[HopperTactic]):
         if self.coding.to_fp8:
             return 256 if tile_rows == 16 and self.shape[1] >= 256 else FP8_BLOCK
         is_lightest = (tile_rows, self.coding.bits) == (16, 4)
-        has_room = tile_rows <= 96 or (tile_rows, self.coding.bits) == (192, 4)
+        has_room = tile_rows <= 96 or (tile_rows, self.coding.bits) == (_TALL.tile_rows, 4)
         deepest = min(256 if is_lightest else 128 if has_room else CHUNK, self.shape[1])
         return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)
 
@@ -165,7 +159,8 @@ class HopperChoices(Choices[HopperTactic]):
         return dataclasses.replace(tactic, stages=stages)
 
     def _has_one_chunk(self, form: Form) -> bool:
-        return self._decodes_in_registers and form.tile_rows > _MOST_ROWS_OF_TWO_CHUNKS
+        """Whether a consumer has registers for the sums of only 64 columns while it decodes."""
+        return self._decodes_in_registers and form in (_TALL, _TALLEST)
 
     def _has_room_for(self, width: int) -> bool:
         """Only decoding into shared memory can leave too little of it for the stages."""

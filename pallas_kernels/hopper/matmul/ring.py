@@ -125,7 +125,7 @@ def specialize(
     """Runs `consume` on the first warpgroups, and `produce` on the last."""
     # Three warpgroups start with 168 registers a thread. The producer keeps enough for the
     # addresses of its rows, and gives the rest to the consumers.
-    kept = 40 if not tactic.swap else 56 if tactic.tile_rows <= 192 else 72
+    kept = max(56, 8 * pl.cdiv(tactic.tile_rows, 32) + 8) if tactic.swap else 40
     given = (3 * 168 - kept) // 2
 
     def producer() -> None:

@@ -53,7 +53,8 @@ class HopperTactic(Tactic):
             raise ValueError(
                 f"{self} cannot run: it needs {MIN_STAGES} to {MAX_STAGES} stages, and 1 or 2 "
                 "consumers with a multiple of 64 columns each. Each has 64 rows, or if swapped "
-                "they share a multiple of 16 rows."
+                "they share a multiple of 16 rows. Two that trade share 64 columns, and a multiple "
+                "of 64 rows."
             )
 
     @property

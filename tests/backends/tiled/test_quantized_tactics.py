@@ -11,6 +11,7 @@ import pytest
 import moe_jax
 from moe_jax import WeightFormat
 from moe_jax._backends.choice import BACKENDS
+from moe_jax._tuning.lookup import plan_for
 from pallas_kernels.hopper.matmul.loops import fp8
 from tests.backends.tiled.test_quantized_kernels import check
 from tests.support.compiler import assert_clean, compile_for_h100, spec
@@ -103,3 +104,17 @@ def test_wide_fp8_matmuls_read_a_sorted_copy(backend, monkeypatch):
     monkeypatch.setattr(fp8, "_ROWS_WORTH_A_COPY", 0)
     check(backend, moe_jax.quantize(random_experts(3, 256, 128), "fp8_block"), 23)
     assert copies.call_count == 1
+
+
+@pytest.mark.parametrize(("weight_format", "tokens"), [(None, 1200), (TO_FP8[0], 16384)], ids=str)
+def test_adapters_get_a_form_that_has_room_for_them(weight_format, tokens):
+    experts = moe_jax.Experts(*[spec(16, 2048, 1024)] * 2, spec(16, 1024, 2048))
+    if weight_format:
+        experts = jax.eval_shape(lambda plain: moe_jax.quantize(plain, weight_format), experts)
+    thin = {"lora_a_up": spec(16, 2048, 256), "lora_b_up": spec(16, 256, 1024)}
+    with assume_h100():
+        plain, adapted = (
+            plan_for(BACKENDS["hopper"].job(each, 2, jnp.bfloat16, False), 2 * tokens).form
+            for each in (experts, dataclasses.replace(experts, **thin))
+        )
+    assert adapted.tile_rows < plain.tile_rows

@@ -33,7 +33,7 @@ class MainLoop(abc.ABC):
 
     @staticmethod
     def prepare(operands: Operands) -> Operands:
-        """Reshapes arrays before the launch."""
+        """Before the launch, brings arrays into the shape or order that the loop reads."""
         return operands
 
     @staticmethod
@@ -48,7 +48,7 @@ class MainLoop(abc.ABC):
 
     @classmethod
     def x_tiling(cls, operands: Operands, tactic: HopperTactic) -> tuple[Any, ...]:
-        """Both lay out the same bytes, but with tiles TMA can only start at every eighth row."""
+        """Tiling moves no byte of a stage, but with it TMA can only start at every eighth row."""
         starts_anywhere = not (operands.is_padded or cls.copies_rows(operands, tactic))
         return SWIZZLE_ONLY if starts_anywhere else row_tiling(operands.x.dtype)
 

@@ -21,11 +21,13 @@ from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 
 
 class SixteenBitLoop(MainLoop):
+    """Has TMA load unpadded groups too. It brings rows of the next group, which are not stored."""
+
     @staticmethod
     def copies_rows(operands: Operands, tactic: HopperTactic) -> bool:
-        """Past a group's end, TMA brings rows of the next, whose results are not stored."""
         if operands.group_starts is None or operands.coding != DENSE:
             return not operands.is_padded
+        # A short tile is mostly padding, and TMA's box must fit into the array.
         return tactic.is_short or operands.x.shape[0] < tactic.tile_rows
 
     def rows_of(self, stage: jax.Array, rows: Any) -> ptx.Shared:
@@ -35,7 +37,7 @@ class SixteenBitLoop(MainLoop):
 class DenseLoop(SixteenBitLoop):
     @staticmethod
     def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
-        assert tactic.depth == CHUNK
+        assert (tactic.depth, tactic.trades) == (CHUNK, False)
         shape = tactic.stages, CHUNK, len(operands.weights) * tactic.tile_columns
         return plgpu.SMEM(shape, operands.x.dtype, transforms=SQUARE_TILING)
 

@@ -25,7 +25,7 @@ from pallas_kernels.hopper.matmul.schedule import Tile
 from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 
 # Rows that the producer gathers make this loop a tenth slower. From this many columns of all
-# matrices, and rows for each expert, that costs more than a sorted copy does.
+# matrices, and rows of the buffer for each expert, that costs more than a sorted copy does.
 _COLUMNS_WORTH_A_COPY, _ROWS_WORTH_A_COPY = 8192, 512
 
 

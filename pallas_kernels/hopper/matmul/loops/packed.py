@@ -173,7 +173,7 @@ class PackedLoop(MainLoop):
         words = [load_words(smem["codes"].at[i, runs]) for i in range(depth // coding.block_depth)]
         return words, [group_of(group) for group in range(coding.groups_in(depth))]
 
-    def _from_matrix(self, read: Callable[[Quantized, jax.Array], jax.Array], chunk: Chunk) -> Any:
+    def _from_matrix(self, read: Callable[[Quantized, Any], jax.Array], chunk: Chunk) -> Any:
         """`read(matrix, column)`, for arrays in global memory."""
         if isinstance(chunk.matrix, int):
             return read(self.operands.weights[chunk.matrix], chunk.column)
