@@ -9,6 +9,7 @@ from pallas_kernels.contract import Choices, Tactic
 
 FAILED = Timing(math.inf, {})  # Of a plan that is wrong or cannot run.
 _WORTH_A_CHANGE = 0.99  # Of a kernel's time. Less would only chase noise.
+_TALL_ROWS = 128
 
 # It is asked for a whole round at once, so that it can compile the plans side by side.
 type Measure = Callable[[Sequence[Plan]], Iterable[Timing]]
@@ -49,7 +50,10 @@ def search(job: Job, tokens: int, measure: Measure) -> dict[Plan, float]:
     # A token gives an expert one row, unless a rank has fewer experts than it has choices.
     most_rows = tokens * math.ceil(job.top_k / job.experts)
     end = place + (1 if plan.form.tile_rows >= most_rows else 2)
-    run([plan, *(job.heuristic(rows, form) for form in forms[max(0, place - 1) : end])])
+    near = forms[max(0, place - 1) : end]
+    if plan.form.tile_rows >= _TALL_ROWS:  # Which of those is best depends on how loads fill them.
+        near += [form for form in forms if form.tile_rows >= _TALL_ROWS]
+    run([plan, *(job.heuristic(rows, form) for form in near)])
     plan = min(timings, key=lambda each: timings[each].microseconds)
     plan = improve(plan, lambda choices, t: (choices.tactic(t.form, w) for w in choices.widths))
     run([improve(plan, lambda choices, t: choices.variants(t.form, t.tile_columns))])

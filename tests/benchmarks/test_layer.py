@@ -185,12 +185,12 @@ def test_picking_tactics(command):
         return [t or r for t, r in zip(*map(result.column, ("tactic", "reason")), strict=True)]
 
     assert tactics() == ["up #4 16x64x64T/s4/b400, down #3 16x128x64T/s4/b800"]
-    assert len(set(tactics("--up_tactic=all"))) == 41
+    assert len(set(tactics("--up_tactic=all"))) == 44
     assert len(tactics("--up_tactic=all", "--down_tactic=0")) == 8
-    both, mismatch, missing = tactics("--up_tactic=1,40,41", "--down_tactic=0")
+    both, mismatch, missing = tactics("--up_tactic=1,43,44", "--down_tactic=0")
     assert both == "up #1 16x128x64T/s6/b400, down #0 16x256x64T/s3/b800"
     assert "differ in form" in mismatch
-    assert "the last is 40" in missing
+    assert "the last is 43" in missing
 
 
 @on(INTERPRETED_SLOW, CARD)
