@@ -125,7 +125,9 @@ def specialize(
     """Runs `consume` on the first warpgroups, and `produce` on the last."""
     # Three warpgroups start with 168 registers a thread. The producer keeps enough for the
     # addresses of its rows, and gives the rest to the consumers.
-    kept = max(56, 8 * pl.cdiv(tactic.tile_rows, 32) + 8) if tactic.swap else 40
+    kept = 56 if tactic.swap else 40
+    if tactic.trades or tactic.tile_rows == 256:  # More rows, and half as many sums.
+        kept = 72
     given = (3 * 168 - kept) // 2
 
     def producer() -> None:
