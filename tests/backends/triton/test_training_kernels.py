@@ -1,5 +1,6 @@
 """The kernels for adapters, frozen weights and fp8 training, each against plain NumPy."""
 
+import dataclasses
 import functools
 
 import jax
@@ -269,7 +270,9 @@ def test_operands_that_are_rounded_to_tf32_first_are_as_exact(backend, tiles):
         kernels = BACKENDS[backend].kernels(jnp.float32)
     x, dz = normal(0, (7, 72), jnp.float32), tiles.rows(1, 136, jnp.float32)
     w, values = matrices(2, 72, 136, dtype=jnp.float32)
-    choose = functools.partial(tactic_for, kernels, item_bytes=4)
+    # With a real card's SMs to fill, so small a gradient would get narrow tiles and one pass.
+    small = dataclasses.replace(kernels, gpu=dataclasses.replace(kernels.gpu, sms=3))
+    choose = functools.partial(tactic_for, small, item_bytes=4)
     tactics = choose(72, 136), choose(72, 136, is_weight_gradient=True)
     assert all(tactic.rounds_first for tactic in tactics)
     operands = Operands(x, (w,), tiles.table, gather=tiles.gather)
