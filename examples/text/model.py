@@ -28,7 +28,8 @@ def smeared(x: jax.Array, taps: jax.Array) -> jax.Array:
     step that rounding alone can move, and which shifts the final loss by up to 2%.
     """
     padded = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0)))
-    return sum(padded[:, i : i + x.shape[1]] * tap for i, tap in enumerate(taps)).astype(x.dtype)
+    terms = (padded[:, i : i + x.shape[1]] * tap for i, tap in enumerate(taps))
+    return functools.reduce(jnp.add, terms).astype(x.dtype)
 
 
 class Block(nnx.Module):
