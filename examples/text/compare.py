@@ -31,7 +31,7 @@ def plot(runs: Mapping[str, np.ndarray]) -> Figure:
         whole.plot(steps, own, label=name, linewidth=1)
         relative.plot(steps, 100 * (own / base - 1), linewidth=1)
     whole.set(xlabel="step", ylabel=f"nats per byte, mean of {width} steps")
-    relative.set(xlabel="step", ylabel=f"% above {baseline}", ylim=(-2, 2))
+    relative.set(xlabel="step", ylabel=f"% above {baseline}")
     relative.grid()
     whole.legend()
     return figure

@@ -9,6 +9,7 @@ is the same for every seed and format.
 
 import functools
 import gzip
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,16 +78,14 @@ def main(_: list[str]) -> None:
     batches = read_batches(Path(_TEXT.value), _STEPS.value, _BATCH.value)
     compute_format = None if _FORMAT.value == "bfloat16" else _FORMAT.value
     model = nnx.jit(lambda: LanguageModel(WIDTH, LAYERS, compute_format, _SEED.value))()
-    losses, start = [], time.monotonic()
-    with open(_OUTPUT.value, "w") as file:
-        for step, loss in enumerate(train(model, batches)):
-            losses.append(loss)
-            if step % 200 == 0 or step == len(batches) - 1:
-                print(
-                    f"step {step:5}  loss {loss:.4f}  {time.monotonic() - start:.0f} s", flush=True
-                )
+    losses, start = enumerate(train(model, batches)), time.monotonic()
+    with open(_OUTPUT.value, "w", buffering=1) as file:
         file.write("step,loss\n")
-        file.writelines(f"{step},{loss:.5f}\n" for step, loss in enumerate(jax.device_get(losses)))
+        # Reading a loss waits for its step, so the steps run ahead in blocks.
+        for block in itertools.batched(losses, 200):
+            file.writelines(f"{step},{loss:.5f}\n" for step, loss in block)
+            step, loss = block[-1]
+            print(f"step {step:5}  loss {loss:.4f}  {time.monotonic() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
