@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe_jax
 
-HEAD_WIDTH, BYTES = 64, 256
+HEAD_WIDTH, BYTES, TAPS = 64, 256, 4
 Norm = functools.partial(nnx.RMSNorm, dtype=jnp.bfloat16)
 Linear = functools.partial(nnx.Linear, use_bias=False, dtype=jnp.bfloat16)
 
@@ -21,10 +21,22 @@ def rotated(x: jax.Array) -> jax.Array:
     return jnp.concat([left * cos - right * sin, left * sin + right * cos], axis=-1).astype(x.dtype)
 
 
+def smeared(x: jax.Array, taps: jax.Array) -> jax.Array:
+    """Mixes each position of [batch, positions, width] with a few before it.
+
+    One layer of attention can then learn to copy. Without this, the loss takes a sudden drop at a
+    step that rounding alone can move, and which shifts the final loss by up to 2%.
+    """
+    padded = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0)))
+    terms = (padded[:, i : i + x.shape[1]] * tap for i, tap in enumerate(taps))
+    return functools.reduce(jnp.add, terms).astype(x.dtype)
+
+
 class Block(nnx.Module):
     def __init__(self, width: int, compute_format: str | None, rngs: nnx.Rngs) -> None:
         self.attention_norm, self.moe_norm = Norm(width, rngs=rngs), Norm(width, rngs=rngs)
         self.attention_in = Linear(width, 3 * width, rngs=rngs)
+        self.taps = nnx.Param(rngs.normal((TAPS, 3 * width)) / TAPS**0.5)
         self.attention_out = Linear(width, width, kernel_init=nnx.initializers.zeros, rngs=rngs)
         self.moe = moe_jax.MoE(
             width, width, 16, 2, dtype=jnp.bfloat16, compute_format=compute_format, rngs=rngs
@@ -32,8 +44,8 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the new float32 `x`, and the router's losses."""
-        heads = self.attention_in(self.attention_norm(x)).reshape(*x.shape[:2], 3, -1, HEAD_WIDTH)
-        query, key, value = jnp.unstack(heads, axis=2)
+        heads = smeared(self.attention_in(self.attention_norm(x)), self.taps[...])
+        query, key, value = jnp.unstack(heads.reshape(*x.shape[:2], 3, -1, HEAD_WIDTH), axis=2)
         mixed = jax.nn.dot_product_attention(rotated(query), rotated(key), value, is_causal=True)
         x += self.attention_out(mixed.reshape(x.shape))
         y, aux = self.moe(self.moe_norm(x), return_aux=True)

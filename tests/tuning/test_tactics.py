@@ -76,10 +76,12 @@ def test_every_listed_tactic(backend, kind, part):
 
 
 @on(TRITON_CARD)
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("kind", ["bf16", "train", "fp8_block", "mxfp4"])
-def test_every_listed_tactic_of_each_triton_loop(backend, kind):
+def test_every_listed_tactic_of_each_triton_loop(backend, kind, part):
     experts = in_format(random_experts(4, 320, 192, bias=True), kind)
-    check(covering_plans(job_for(experts, kind, backend)), experts, kind, 600, backend)
+    plans = list(covering_plans(job_for(experts, kind, backend)))
+    check(plans[part::PARTS], experts, kind, 600, backend)
 
 
 def split_plans(job):
