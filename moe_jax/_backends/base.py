@@ -28,6 +28,13 @@ class Routed(NamedTuple):
     weights: jax.Array | None
 
 
+class Shared(NamedTuple):
+    """An expert that every row visits. It is like the routed ones in all but its values."""
+
+    expert: Experts  # With E = 1.
+    weights: jax.Array | None  # float32 [rows, 1], or None for ones.
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """What is static in a call of `apply_experts`."""

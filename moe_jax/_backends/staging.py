@@ -26,6 +26,7 @@ from moe_jax._base.device import (
     is_device_assumed,
     lowered_for,
 )
+from moe_jax._base.gradients import of_only
 from moe_jax._base.meshes import mesh_of
 
 
@@ -147,25 +148,14 @@ def _differentiate(primals: Any, tangents: Any, *, jaxpr: Any, call: _Call) -> A
     function = core.jaxpr_as_fun(jaxpr)
     if call.may_be_split and call.backend.name != "reference":  # That has a forward mode.
         function = functools.partial(_splittable, call, function, moving)
-    function, moved = _of_only(moving, function, primals)
+    function, moved = of_only(moving, function, primals)
     return jax.jvp(function, moved, [tangents[i] for i in moving])
-
-
-def _of_only(
-    moving: Sequence[int], function: Callable[..., Any], leaves: Sequence[Any]
-) -> tuple[Callable[..., Any], list[Any]]:
-    """`function` of the leaves at these places, and those leaves. Frozen ones get no gradient."""
-
-    def of_moved(*moved: jax.Array) -> Any:
-        return function(*(dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))).values())
-
-    return of_moved, [leaves[i] for i in moving]
 
 
 def _splittable_forward(
     call: _Call, opened: Callable[..., Any], moving: Sequence[int], *leaves: jax.Array
 ) -> Any:
-    function, moved = _of_only(moving, opened, leaves)
+    function, moved = of_only(moving, opened, leaves)
     results, pull_back = jax.vjp(function, *moved)
     return _unless_split(results, call.split_among, leaves), (pull_back, leaves)
 
@@ -179,7 +169,7 @@ def _splittable_backward(
         return [None if g.dtype == jax.dtypes.float0 else g for g in gradients]
 
     def split(devices: int, leaves: Any, cotangents: Any) -> list[Any]:
-        function, moved = _of_only(moving, functools.partial(call.split_among, devices), leaves)
+        function, moved = of_only(moving, functools.partial(call.split_among, devices), leaves)
         return floats(jax.vjp(function, *moved)[1](cotangents))
 
     pull_back, leaves = kept

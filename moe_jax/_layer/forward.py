@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from moe_jax._backends.base import Routed
 from moe_jax._base import checks
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.indexing import pick, take
@@ -16,6 +17,7 @@ from moe_jax._base.invariance import pinned, sum_in_order
 from moe_jax._base.meshes import shard_like
 from moe_jax._base.narrow_dot import dot_in
 from moe_jax._experts.weights import SHARED, Experts
+from moe_jax._layer import joined
 from moe_jax._layer.inputs import Inputs, Routes, checked_inputs, only_tokens
 from moe_jax._layer.parameters import check_arrays, experts_in
 from moe_jax._layer.settings import Settings, layout_of, snapshot
@@ -80,9 +82,13 @@ class Forward:
             x = x.astype(common_dtype(x, self.arrays["w_up"]))
         # With a shared expert, it lets the matmuls that make x's gradients also add them up.
         x = pinned(x) if settings.shared_intermediate_size else self._pinned(x)
-        y, dropped = self._routed_experts(x, ids, weights)
-        if settings.shared_intermediate_size:
-            y += only_tokens(mask, self._pinned(self._gated_shared_expert(x, layout)), 0)
+        if layout is None and joined.suits(settings, x, self.arrays):
+            y = joined.every_expert(settings, Routed(x, ids, weights), self._share(x), self.arrays)
+            y, dropped = only_tokens(mask, y, 0), jnp.zeros((), jnp.int32)
+        else:
+            y, dropped = self._routed_experts(x, ids, weights)
+            if settings.shared_intermediate_size:
+                y += only_tokens(mask, self._pinned(self._gated_shared_expert(x, layout)), 0)
         if settings.use_output_bias:
             y = only_tokens(mask, y + self._like(x)["b_output"].astype(jnp.float32), 0)
         if settings.use_output_norm:
@@ -205,17 +211,27 @@ class Forward:
 
     def _gated_shared_expert(self, x: jax.Array, layout: Layout | None) -> jax.Array:
         settings = self.settings
-        is_exact = settings.backend == "reference"
+        y = shared_expert(settings, layout, x, experts_in(settings, self._like(x), SHARED))
+        if settings.use_shared_gate:
+            y = self._pinned(y * self._shared_gate(x))
+        scale = float(settings.shared_scale)
+        return y if scale == 1 else y.astype(jnp.float32) * scale
+
+    def _shared_gate(self, x: jax.Array) -> jax.Array:
+        is_exact = self.settings.backend == "reference"
 
         def gate(x: jax.Array, w: jax.Array) -> jax.Array:
             logits = logits_of(x, w)
             return jax.nn.sigmoid(logits if is_exact else with_bfloat16_gradients(logits, x, w))
 
-        y = shared_expert(settings, layout, x, experts_in(settings, self._like(x), SHARED))
-        if settings.use_shared_gate:
-            y = self._pinned(y * self._per_token(gate, x, "shared_w_router"))
-        scale = float(settings.shared_scale)
-        return y if scale == 1 else y.astype(jnp.float32) * scale
+        return self._per_token(gate, x, "shared_w_router")
+
+    def _share(self, x: jax.Array) -> jax.Array | None:
+        """What the shared expert's output is multiplied by, [..., 1], unless that is one."""
+        scale = float(self.settings.shared_scale)
+        if self.settings.use_shared_gate:
+            return self._shared_gate(x) * scale
+        return None if scale == 1 else jnp.full((*x.shape[:-1], 1), scale, jnp.float32)
 
 
 def _on_shard(settings: Settings, layout: Layout, arrays: Mapping[str, jax.Array]) -> Any:

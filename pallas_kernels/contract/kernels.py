@@ -33,6 +33,7 @@ class Kernels:
     decoders: Collection[str]  # The kinds of packed `Coding` that `tiled_matmul` takes.
     fused_roundings: tuple[Rounding, ...]  # Those that it can apply to its result.
     takes_one_token: bool  # Whether it and `combine` take a `OneToken`, in place of a sort.
+    takes_shared: bool  # Whether those two and the sort take a shared expert, as one more.
     training_step: int  # The kernels for gradients need I to be a multiple of this.
     sort_by_expert: Callable[..., Sorted]
     quantize_rows: Callable[..., Rows]

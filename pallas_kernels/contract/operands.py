@@ -165,6 +165,19 @@ class Operands(NamedTuple):
     saved: tuple[Ref, ...] = ()  # The activation's arguments, for its gradient.
     # In the order of `weights`. Each is added to its product before `row_scales` are applied.
     adapters: tuple[LowRank | None, ...] = (None, None)
+    # The `weights` and `biases` of the table's expert number E, in arrays of their own with E = 1.
+    shared: tuple[tuple[Ref, ...], tuple[Ref | None, ...]] | None = None
+
+    @property
+    def experts(self) -> int:
+        """Without the shared one."""
+        return jax.tree.leaves(self.weights)[0].shape[0]
+
+    @property
+    def for_shared(self) -> "Operands":
+        """These operands, with the shared expert as the only one."""
+        assert self.shared is not None
+        return self._replace(weights=self.shared[0], biases=self.shared[1], shared=None)
 
     @property
     def terms(self) -> list["Operands"]:
@@ -189,7 +202,7 @@ class Operands(NamedTuple):
         return w.shape[2]
 
     def output_shape(self, tile_rows: int) -> tuple[int, int]:
-        padded_rows = self.table.expert.shape[0] * tile_rows
+        padded_rows = self.table.tiles * tile_rows
         return padded_rows if self.group_starts is None else len(self.x), self.columns
 
     @property

@@ -22,6 +22,10 @@ class TileTable(NamedTuple):
     first_tile: jax.Array  # Of that expert.
     expert_rows: jax.Array  # The expert's rows in all its tiles, without padding.
 
+    @property
+    def tiles(self) -> int:
+        return self.expert.shape[0]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -35,19 +39,31 @@ class OneToken:
     expert: jax.Array  # int32 [k], as the token chose them.
     experts: int = dataclasses.field(metadata={"static": True})
     tile_rows: int = dataclasses.field(metadata={"static": True})
+    # Whether it has one more choice, of the shared expert, whose number is `experts`.
+    has_shared: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def is_expert(self, choice: jax.Array) -> jax.Array:
-        return (choice >= 0) & (choice < self.experts)
+    @property
+    def tiles(self) -> int:
+        return self.expert.shape[0] + self.has_shared
 
     @property
     def shape(self) -> tuple[int, int]:
         """Of `row_of_pair`."""
-        return 1, self.expert.shape[0]
+        return 1, self.tiles
+
+    def expert_of(self, choice: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+        """A choice's expert, and whether there is one."""
+        top_k = self.expert.shape[0]
+        expert = self.expert[jnp.minimum(choice, top_k - 1) if self.has_shared else choice]
+        exists = (expert >= 0) & (expert < self.experts)
+        if not self.has_shared:
+            return expert, exists
+        return jnp.where(choice == top_k, self.experts, expert), exists | (choice == top_k)
 
     def __getitem__(self, pair: tuple[jax.Array, jax.Array | int]) -> jax.Array:
         """An entry of `row_of_pair`."""
         _, choice = pair
-        return jnp.where(self.is_expert(self.expert[choice]), choice * self.tile_rows, -1)
+        return jnp.where(self.expert_of(choice)[1], choice * self.tile_rows, -1)
 
 
 class Sorted(NamedTuple):
@@ -63,16 +79,20 @@ def max_tiles(rows: int, experts: int, tile_rows: int) -> int:
     return min(rows, (rows + experts * (tile_rows - 1)) // tile_rows)
 
 
+def _even_load(rows: int, experts: int) -> tuple[float, float]:
+    """The mean and the standard deviation of an expert's rows, if all are equally likely."""
+    return rows / experts, math.sqrt(rows / experts * (1 - 1 / experts))
+
+
 def busy_expert_rows(rows: int, experts: int) -> int:
     """Rows that few experts exceed under even routing: 2.5 standard deviations above the mean."""
-    mean = rows / experts
-    return math.ceil(mean + 2.5 * math.sqrt(mean * (1 - 1 / experts)))
+    mean, spread = _even_load(rows, experts)
+    return math.ceil(mean + 2.5 * spread)
 
 
 def tiles_per_expert(rows: int, experts: int, tile_rows: int) -> float:
     """For experts with many rows: halfway between even routing and a very uneven one."""
-    mean, normal = rows / experts, statistics.NormalDist()
-    spread = math.sqrt(mean * (1 - 1 / experts))
+    (mean, spread), normal = _even_load(rows, experts), statistics.NormalDist()
     loads = (mean + spread * normal.inv_cdf(percent / 100) for percent in range(2, 100, 4))
     even = statistics.fmean(math.ceil(load / tile_rows) for load in loads)
     return (even + mean / tile_rows + 0.5) / 2  # Uneven loads leave half of a last tile empty.

@@ -22,6 +22,7 @@ def kernels_for(gpu: Gpu) -> Kernels:
         decoders=DECODERS,
         fused_roundings=("block", "block_up", "mx"),
         takes_one_token=True,
+        takes_shared=True,
         training_step=WIDTH_STEP,
         sort_by_expert=functools.partial(sort_by_expert, gpu=gpu),
         quantize_rows=quantize_rows,

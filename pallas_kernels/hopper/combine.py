@@ -19,50 +19,62 @@ _ROWS_IN_FLIGHT = 8
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def combine(
-    rows: jax.Array, row_of_pair: jax.Array | OneToken, weights: jax.Array | None, dtype: DTypeLike
+    rows: jax.Array,
+    row_of_pair: jax.Array | OneToken,
+    weights: jax.Array | None,
+    dtype: DTypeLike,
+    shared_weights: jax.Array | None = None,
 ) -> jax.Array:
     """Returns y[t] = Σⱼ weights[t, j] · rows[row_of_pair[t, j]], summed in float32 in order of j.
 
     Args:
       rows: [R, H], 16-bit or float32, with H a multiple of 8.
       row_of_pair: int32 [T, k]. A negative entry adds zero, whatever its weight.
-      weights: float32 [T, k], or None for ones.
+      weights: float32 [T, k], or None for ones. It may lack the last column, a shared expert's.
       dtype: Of the result; no wider than that of `rows`.
+      shared_weights: float32 [T, 1], that column, or None for ones.
     """
     (tokens, top_k), width = row_of_pair.shape, rows.shape[1]
     vector = _THREAD_BYTES // rows.dtype.itemsize
     block_columns = WARPGROUP * vector
     blocks_per_token, layout = pl.cdiv(width, block_columns), strided(block_columns, vector)
 
-    def body(inputs: tuple[Ref, Ref, Ref], out_gmem: Ref) -> None:
-        rows_gmem, row_of_pair_gmem, weights_gmem = inputs
+    routed = top_k if weights is None else weights.shape[1]
+
+    def body(inputs: tuple[Ref, ...], out_gmem: Ref) -> None:
+        rows_gmem, row_of_pair_gmem, weights_gmem, shared_weights_gmem = inputs
         block = lax.axis_index("block")
         token = lax.div(block, jnp.int32(blocks_per_token))
         first_column = (block - token * blocks_per_token) * block_columns
         columns = first_column + iota(block_columns, vector)
 
+        def weight_of(slot: jax.Array | int) -> jax.Array | float:
+            is_shared = isinstance(slot, int) and slot == routed
+            gmem, column = (shared_weights_gmem, 0) if is_shared else (weights_gmem, slot)
+            return 1.0 if gmem is None else gmem[token, column]
+
         def add(total: jax.Array, first: jax.Array | int, count: int) -> jax.Array:
             # All loads come before any use, so that they overlap.
             slots = [first + i for i in range(count)]
             picks = [row_of_pair_gmem[token, slot] for slot in slots]
-            scales = [1.0 if weights_gmem is None else weights_gmem[token, slot] for slot in slots]
+            scales = [weight_of(slot) for slot in slots]
             values = [ptx.take(rows_gmem, pick, columns, layout=layout) for pick in picks]
             for pick, scale, value in zip(picks, scales, values, strict=True):
                 total += jnp.where(pick >= 0, scale, jnp.float32(0)) * value.astype(jnp.float32)
             return total
 
-        rounds, rest = divmod(top_k, _ROWS_IN_FLIGHT)
+        rounds = (routed - (routed < top_k)) // _ROWS_IN_FLIGHT  # A shared row goes with others.
         total = full((block_columns,), jnp.float32(0), layout)
         if rounds:
             total = lax.fori_loop(
                 0, rounds, lambda i, total: add(total, i * _ROWS_IN_FLIGHT, _ROWS_IN_FLIGHT), total
             )
-        total = add(total, top_k - rest, rest)
+        total = add(total, rounds * _ROWS_IN_FLIGHT, top_k - rounds * _ROWS_IN_FLIGHT)
         ptx.put(out_gmem, token, columns, values=total.astype(dtype), layout=layout)
 
     return launch(
         body,
-        (rows, row_of_pair, weights),
+        (rows, row_of_pair, weights, shared_weights),
         name="moe_combine",
         outputs=jax.ShapeDtypeStruct((tokens, width), dtype),
         blocks=tokens * blocks_per_token,

@@ -22,19 +22,27 @@ _MAX_WARPGROUPS = 8
 _MAX_BATCH = 16 * WARPGROUP  # Ids that a warpgroup has in flight while it counts.
 
 
-@functools.partial(jax.jit, static_argnames=("experts", "tile_rows", "gpu", "most"))
+@functools.partial(jax.jit, static_argnames=("experts", "tile_rows", "gpu", "most", "has_shared"))
 def sort_by_expert(
-    ids: jax.Array, *, experts: int, tile_rows: int, gpu: Gpu, most: int | None = None
+    ids: jax.Array,
+    *,
+    experts: int,
+    tile_rows: int,
+    gpu: Gpu,
+    most: int | None = None,
+    has_shared: bool = False,
 ) -> Sorted:
     """Sorts int32 `ids` [T, k] into tiles. An id outside [0, experts) gets no row.
 
-    The caller may vouch that at `most` so many get one.
+    The caller may vouch that at `most` so many get one. With `has_shared`, every token has one more
+    choice, of the expert with the number `experts`.
     """
-    pairs, top_k = ids.size, ids.shape[1]
+    tokens, top_k = len(ids), ids.shape[1] + has_shared
+    pairs = tokens * top_k
     share = round_up(pl.cdiv(pairs, gpu.sms), WARPGROUP)
     batch = min(_MAX_BATCH, round_up(pairs, WARPGROUP))
     warpgroups = min(_MAX_WARPGROUPS, pl.cdiv(pairs, batch))
-    bins = round_up(experts, WARPGROUP)
+    bins = round_up(experts + has_shared, WARPGROUP)
 
     def body(
         ids_gmem: Ref,
@@ -48,8 +56,14 @@ def sort_by_expert(
         warpgroup, first_pair = lax.axis_index("warpgroup"), lax.axis_index("block") * share
 
         def experts_of(pair: jax.Array) -> jax.Array:
-            expert = ptx.take(ids_gmem, pair, layout=strided(pair.size))
-            return jnp.where((pair < pairs) & (expert >= 0) & (expert < experts), expert, NOWHERE)
+            token = lax.div(pair, jnp.int32(top_k))
+            expert = ptx.take(
+                ids_gmem, pair - token if has_shared else pair, layout=strided(pair.size)
+            )
+            expert = jnp.where((pair < pairs) & (expert >= 0) & (expert < experts), expert, NOWHERE)
+            if not has_shared:
+                return expert
+            return jnp.where((pair >= pairs) | (pair + 1 < (token + 1) * top_k), expert, experts)
 
         # Pairs before this block's share are counted in one set of bins, the rest in another.
         counts_smem[warpgroup] = full((2 * bins,), jnp.int32(0), strided(2 * bins))
@@ -84,11 +98,11 @@ def sort_by_expert(
                     out.token_of_row, row, values=lax.div(pair, jnp.int32(top_k)), layout=layout
                 )
 
-    tiles = max_tiles(most or pairs, experts, tile_rows)
+    tiles = max_tiles(most or pairs, experts + has_shared, tile_rows)
     table = TileTable(_ints(1), _ints(tiles), _ints(tiles), _ints(tiles))
     result: Sorted = launch(
         body,
-        ids.reshape(pairs),
+        ids.ravel(),
         name="moe_sort",
         outputs=Sorted(table, _ints(tiles * tile_rows), _ints(pairs)),
         blocks=pl.cdiv(pairs, share),
@@ -100,7 +114,7 @@ def sort_by_expert(
             "counted": plgpu.Barrier(num_arrivals=warpgroups),
         },
     )
-    return result._replace(row_of_pair=result.row_of_pair.reshape(ids.shape))
+    return result._replace(row_of_pair=result.row_of_pair.reshape(tokens, top_k))
 
 
 def _ints(size: int) -> Ref:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from moe_jax._backends.base import Backend, Recipe, Routed
+from moe_jax._backends.base import Backend, Recipe, Routed, Shared
 from moe_jax._backends.plans import Job, Lookup
 from moe_jax._backends.problem import Problem
 from moe_jax._backends.products import Kind, Product
-from moe_jax._backends.tiled import gradients, grouped
+from moe_jax._backends.tiled import forward, gradients, grouped
 from moe_jax._backends.tiled.matmul import fp8_rule, has_static_scale
 from moe_jax._base.device import current_device
 from moe_jax._experts.activations import for_kernels
@@ -97,6 +97,13 @@ class TiledBackend(Backend):
     def apply_experts(self, routed: Routed, experts: Experts, recipe: Recipe) -> jax.Array:
         recipe = dataclasses.replace(recipe, activation=for_kernels(recipe.activation))
         return gradients.apply_experts(self.kernels(routed.x.dtype), recipe, routed, experts)
+
+    def apply_with_shared(
+        self, routed: Routed, experts: Experts, shared: Shared, recipe: Recipe
+    ) -> jax.Array:
+        """All in the same launches, for kernels that take a shared expert. It has no gradient."""
+        recipe = dataclasses.replace(recipe, activation=for_kernels(recipe.activation))
+        return forward.with_shared(self.kernels(routed.x.dtype), recipe, routed, experts, shared)
 
     def grouped_matmul(
         self, product: Product, lhs: jax.Array, rhs: Matrix, starts: jax.Array, tuned: Lookup

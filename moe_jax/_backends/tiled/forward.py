@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from moe_jax._backends.base import Recipe, Routed
+from moe_jax._backends.base import Recipe, Routed, Shared
 from moe_jax._backends.plans import Plan
 from moe_jax._backends.tiled.adapters import Adapters, Thin, adapters_of
 from moe_jax._backends.tiled.matmul import (
@@ -18,6 +18,7 @@ from moe_jax._backends.tiled.matmul import (
     per_row,
     rounding_of,
     rows_for,
+    weights_and_biases,
 )
 from moe_jax._base.indexing import take
 from moe_jax._experts.weights import Experts, up_projections
@@ -35,12 +36,20 @@ class Saved(NamedTuple):
 
 
 def apply_experts(
-    kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts, saves: bool = False
+    kernels: Kernels,
+    recipe: Recipe,
+    routed: Routed,
+    experts: Experts,
+    saves: bool = False,
+    shared: Shared | None = None,
 ) -> tuple[jax.Array, Saved]:
-    """Without `saves`, the second result means nothing."""
+    """Without `saves`, the second result means nothing. Only then may there be a `shared`."""
     (x, ids, weights), plan = routed, recipe.training_plan if saves else recipe.plan
     assert plan is not None
-    x, routing = recipe.narrowed(x), _sorted(kernels, recipe, plan, ids, experts, saves)
+    x, routing = (
+        recipe.narrowed(x),
+        _sorted(kernels, recipe, plan, ids, experts, saves, bool(shared)),
+    )
     form = Form(plan.form.tile_rows) if saves else plan.form
     thin, (of_ups, of_down) = (
         Thin(kernels, routing, form, recipe.batch_invariant),
@@ -50,18 +59,32 @@ def apply_experts(
 
     up_terms = thin.forward(x, of_ups, gathers=True)
     scales = per_row(weights, routing) if recipe.weight_input else None
+    shared_ups = shared and weights_and_biases(up_projections(shared.expert))
+    fields = {"row_scales": scales, "adapters": up_terms, "shared": shared_ups}
     hidden, arguments = _up(
-        kernels, recipe, plan, x, experts, routing, scales, up_terms, saves, handover.options
+        kernels, recipe, plan, x, experts, routing, fields, saves, handover.options
     )
     hidden, scales, down_terms = handover(hidden)
 
     (table, _, row_of_pair), down = routing, [(experts.w_down, experts.b_down)]
-    operands = operands_of(table, hidden, down, row_scales=scales, adapters=down_terms)
+    shared_down = shared and weights_and_biases([(shared.expert.w_down, shared.expert.b_down)])
+    operands = operands_of(
+        table, hidden, down, row_scales=scales, adapters=down_terms, shared=shared_down
+    )
     dtype = jnp.float32 if handover.is_float16 else routed.x.dtype
     rows, _ = kernels.tiled_matmul(operands, tactic=plan.down, dtype=dtype, name="moe_down")
-    y = kernels.combine(rows, row_of_pair, None if recipe.weight_input else weights, routed.x.dtype)
+    weights, more = None if recipe.weight_input else weights, [shared.weights] if shared else []
+    y = kernels.combine(rows, row_of_pair, weights, routed.x.dtype, *more)
     kept = arguments, (_narrow_rows(up_terms), _narrow_rows(down_terms, scales))
     return y, Saved(routing, *_named(kept, "moe_preactivations"))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def with_shared(
+    kernels: Kernels, recipe: Recipe, routed: Routed, experts: Experts, shared: Shared
+) -> jax.Array:
+    shared = shared._replace(expert=recipe.prepared(shared.expert))
+    return apply_experts(kernels, recipe, routed, recipe.prepared(experts), shared=shared)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +140,13 @@ class _Handover:
 
 
 def _sorted(
-    kernels: Kernels, recipe: Recipe, plan: Plan, ids: jax.Array, experts: Experts, saves: bool
+    kernels: Kernels,
+    recipe: Recipe,
+    plan: Plan,
+    ids: jax.Array,
+    experts: Experts,
+    saves: bool,
+    has_shared: bool,
 ) -> Any:
     """A `Sorted`, or its like for one token."""
     count, tile_rows = experts.num_experts, plan.form.tile_rows
@@ -125,10 +154,9 @@ def _sorted(
     matrices = experts.w_down, *(w for w, _ in up_projections(experts))
     needs_sort = saves or recipe.weight_input or any(map(has_static_scale, matrices))
     if len(ids) == 1 and kernels.takes_one_token and not needs_sort:
-        return (OneToken(ids[0], count, tile_rows),) * 3
-    routing = kernels.sort_by_expert(
-        ids, experts=count, tile_rows=tile_rows, most=recipe.most_pairs
-    )
+        return (OneToken(ids[0], count, tile_rows, has_shared),) * 3
+    options = {"has_shared": True} if has_shared else {"most": recipe.most_pairs}
+    routing = kernels.sort_by_expert(ids, experts=count, tile_rows=tile_rows, **options)
     # Saved rows mean nothing without their order, and a repeated router could flip a near tie.
     return _named(_named(routing, "moe_routing"), "moe_preactivations") if saves else routing
 
@@ -140,21 +168,21 @@ def _up(
     x: jax.Array,
     experts: Experts,
     routing: Any,
-    row_scales: jax.Array | None,
-    terms: tuple[LowRank | None, ...],
+    fields: dict[str, Any],
     saves: bool,
     options: dict[str, Any],
 ) -> tuple[Rows, tuple[jax.Array, ...]]:
-    """The activation's result, and if `saves` its arguments. `options` are for `tiled_matmul`."""
+    """The activation's result, and if `saves` its arguments.
+
+    `fields` are of `Operands`, and `options` are for `tiled_matmul`.
+    """
     (table, token_of_row, _), ups, activation = routing, up_projections(experts), recipe.activation
     multiply = functools.partial(kernels.tiled_matmul, tactic=plan.up, name="moe_up", **options)
     # float16 could not hold the gradients that are made in their place.
     saved_dtype = jnp.bfloat16 if fp8_rule(recipe.compute_format) and x.itemsize == 2 else x.dtype
     if not any(has_static_scale(w) for w, _ in ups):
         rows = rows_for(kernels, experts.w_up, x)
-        operands = operands_of(
-            table, rows, ups, row_scales=row_scales, gather=token_of_row, adapters=terms
-        )
+        operands = operands_of(table, rows, ups, gather=token_of_row, **fields)
         if not saves:
             return multiply(operands, activation=activation.function), ()
         return kernels.matmul_and_save(
@@ -167,9 +195,9 @@ def _up(
         )
 
     products = []  # Each expert's matrix rounds x in its own way.
-    for (w, bias), term in zip(ups, terms, strict=True):
+    for (w, bias), term in zip(ups, fields["adapters"], strict=True):
         rows = rows_for(kernels, w, take(x, token_of_row), table.expert.repeat(plan.form.tile_rows))
-        operands = operands_of(table, rows, [(w, bias)], row_scales=row_scales, adapters=(term,))
+        operands = operands_of(table, rows, [(w, bias)], **fields | {"adapters": (term,)})
         products.append(multiply(operands).values)
     is_live = live_rows(table, plan.form.tile_rows)[:, None]
     arguments = activation.to_save(*products) if activation.to_save else products

@@ -24,6 +24,8 @@ from pallas_kernels.contract import (
     TileTable,
 )
 
+type Projections = Sequence[tuple[Matrix, jax.Array | None]]  # Each matrix, and its bias.
+
 
 def per_row(routing_weights: jax.Array | None, routing: Sorted) -> jax.Array | None:
     """In sorted order, with zeros for padding."""
@@ -75,12 +77,11 @@ def rows_for(
     return Rows(x) if rule is None else kernels.quantize_rows(x, rule, only)
 
 
-def operands_of(
-    table: TileTable,
-    rows: Rows,
-    projections: Sequence[tuple[Matrix, jax.Array | None]],
-    **fields: Any,
-) -> Operands:
+def weights_and_biases(projections: Projections) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     matrices, biases = zip(*projections, strict=True)
-    weights = tuple(map(as_operand, matrices))
+    return tuple(map(as_operand, matrices)), biases
+
+
+def operands_of(table: TileTable, rows: Rows, projections: Projections, **fields: Any) -> Operands:
+    weights, biases = weights_and_biases(projections)
     return Operands(rows.values, weights, table, biases, x_scales=rows.scales, **fields)

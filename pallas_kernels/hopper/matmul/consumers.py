@@ -1,6 +1,7 @@
 """The two ways for a consumer to work through its tiles."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,13 +27,18 @@ type Finish = Callable[[Epilogue, Tile, list[jax.Array], Any, Any], None]
 def storing_at_once(finish: Finish) -> Consume:
     def consume(each_tile: EachTile[Tile], loop: MainLoop, split: Split, out: Any) -> None:
         consumer = split.consumer
-        epilogue = Epilogue(loop.operands, loop.tactic, consumer)
 
-        def work(tile: Tile, i: jax.Array) -> jax.Array:
-            first_step = i * loop.ring_steps
+        def compute(i: jax.Array, loop: MainLoop, tile: Tile) -> None:
+            first_step, epilogue = (
+                i * loop.ring_steps,
+                Epilogue(loop.operands, loop.tactic, consumer),
+            )
             products = loop.multiply(first_step, tile, consumer)
             outlet = loop.outlet(first_step, consumer)
             split.add_up(i, tile, products, lambda sums: finish(epilogue, tile, sums, outlet, out))
+
+        def work(tile: Tile, i: jax.Array) -> jax.Array:
+            loop.with_weights_of(tile, functools.partial(compute, i))
             return i + 1
 
         each_tile(work, jnp.int32(0))

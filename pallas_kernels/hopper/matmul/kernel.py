@@ -106,7 +106,8 @@ def _with_outputs(
     """The operands, with what the epilogue reads filled up to whole chunks, and their result."""
     rows, columns = operands.output_shape(tactic.tile_rows)
     if spare := -columns % WIDTH_STEP:
-        biases = jax.tree.map(lambda bias: jnp.pad(bias, ((0, 0), (0, spare))), operands.biases)
+        pad = functools.partial(jax.tree.map, lambda bias: jnp.pad(bias, ((0, 0), (0, spare))))
+        shared = operands.shared and (operands.shared[0], pad(operands.shared[1]))
         adapters = tuple(
             each
             and dataclasses.replace(
@@ -114,7 +115,8 @@ def _with_outputs(
             )
             for each in operands.adapters
         )
-        operands, columns = operands._replace(biases=biases, adapters=adapters), columns + spare
+        operands = operands._replace(biases=pad(operands.biases), adapters=adapters, shared=shared)
+        columns += spare
     if rounding in BLOCK_ROUNDINGS:
         blocks = pl.cdiv(columns, FP8_BLOCK)
         codes, scales = (
@@ -129,7 +131,7 @@ def _with_outputs(
 def _can_store_late(operands: Operands, tactic: HopperTactic, outputs: Rows) -> bool:
     is_large = operands.coding == DENSE and not (tactic.swap or tactic.is_short)
     is_narrow = operands.x.dtype.itemsize == outputs.values.dtype.itemsize == 2
-    return is_large and is_narrow and tactic.split_k == 1
+    return is_large and is_narrow and tactic.split_k == 1 and operands.shared is None
 
 
 def _storing_all(
@@ -159,7 +161,7 @@ def launch_matmul(
     """`outputs` is a pytree of shapes."""
     loop_type, columns = loop_for(operands), operands.columns
     operands = loop_type.prepare(operands)
-    tiles = len(operands.table.expert) * pl.cdiv(columns, tactic.tile_columns)
+    tiles = operands.table.tiles * pl.cdiv(columns, tactic.tile_columns)
     clusters = min(gpu.resident_clusters(tactic.split_k), tiles)
 
     def body(operands: Operands, outs: Any, *, barriers: Any, written: Ref, **smem: Any) -> None:
@@ -169,7 +171,7 @@ def launch_matmul(
         schedule = schedule_for(operands, tactic, columns)
 
         def load(tile: Tile, first_step: jax.Array) -> jax.Array:
-            loop.load(first_step, tile)
+            loop.with_weights_of(tile, lambda loop, tile: loop.load(first_step, tile))
             return first_step + loop.ring_steps
 
         def produce() -> None:

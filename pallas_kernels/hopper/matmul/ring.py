@@ -123,11 +123,8 @@ def specialize(
     produce: Callable[[], None], consume: Callable[[], Any], tactic: HopperTactic
 ) -> None:
     """Runs `consume` on the first warpgroups, and `produce` on the last."""
-    # Three warpgroups start with 168 registers a thread. The producer keeps enough for the
-    # addresses of its rows, and gives the rest to the consumers.
-    kept = 56 if tactic.swap else 40
-    if tactic.trades or tactic.tile_rows == 256:  # More rows, and half as many sums.
-        kept = 72
+    # Three warpgroups start with 168 registers a thread. The producer gives up what it can spare.
+    kept = tactic.producer_registers
     given = (3 * 168 - kept) // 2
 
     def producer() -> None:

@@ -53,11 +53,7 @@ class Schedule:
 
     def each_tile[State](self, work: Work[State], state: State) -> State:
         tiles = self.table_gmem.live_tiles[0] * self._column_tiles
-        blocks = None
-        if self.tactic.is_short:
-            # A last wave of a few blocks could not keep memory busy, so the waves are made even.
-            some = jnp.maximum(tiles, 1)
-            blocks = divide_up(some, divide_up(some, lax.axis_size("block")))
+        blocks = _even_waves(tiles) if self.tactic.is_short else None
         return each_position(tiles, lambda at, s: work(self._tile_at(at), s), state, blocks)
 
     def _tile_at(self, position: jax.Array) -> Tile:
@@ -99,10 +95,12 @@ class OneTokenSchedule:
             row = pl.multiple_of(choice * token.tile_rows, token.tile_rows)
             # As a constant, it would have the epilogue's addresses worked out ahead, and spilled.
             live_rows = lax.optimization_barrier(jnp.int32(1))
-            tile = Tile(token.expert[choice], row, live_rows, across * width)
-            return lax.cond(token.is_expert(tile.expert), lambda: work(tile, state), lambda: state)
+            expert, exists = token.expert_of(choice)
+            tile = Tile(expert, row, live_rows, across * width)
+            return lax.cond(exists, lambda: work(tile, state), lambda: state)
 
-        return each_position(token.shape[1] * column_tiles, run, state)
+        tiles = token.tiles * column_tiles
+        return each_position(tiles, run, state, _even_waves(tiles) if token.has_shared else None)
 
 
 def schedule_for(
@@ -111,6 +109,12 @@ def schedule_for(
     if isinstance(operands.table, OneToken):
         return OneTokenSchedule(operands.table, tactic, columns)
     return Schedule(operands.table, operands.group_starts, tactic, columns)
+
+
+def _even_waves(tiles: jax.Array) -> jax.Array:
+    """The fewest blocks that take no more turns. A thin last wave could not keep memory busy."""
+    some = jnp.maximum(tiles, 1)
+    return divide_up(some, divide_up(some, lax.axis_size("block")))
 
 
 def each_position[State](

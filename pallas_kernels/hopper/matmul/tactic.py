@@ -89,6 +89,13 @@ class HopperTactic(Tactic):
         return (self.swap, self.consumers, self.tile_columns) == (True, 2, CHUNK)
 
     @property
+    def producer_registers(self) -> int:
+        """Enough for the addresses of its rows. Tiles of one chunk have more, and few sums."""
+        if self.trades or self.tile_rows > 192:
+            return 72
+        return 56 if self.swap else 40
+
+    @property
     def shares_columns(self) -> bool:
         """Whether consumers divide up the result by its columns, rather than its rows."""
         return self.swap and not self.trades

@@ -37,6 +37,7 @@ def kernels_for(gpu: Gpu, precision: str) -> Kernels:
         decoders=DECODERS,
         fused_roundings=(),
         takes_one_token=False,
+        takes_shared=False,
         training_step=1,
         sort_by_expert=functools.partial(sort_by_expert, gpu=gpu),
         quantize_rows=functools.partial(quantize_rows, gpu=gpu),

@@ -3,8 +3,8 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +129,18 @@ class MainLoop(abc.ABC):
         step = 16 if self.operands.group_starts is None else 1
         row = share.row_in(gmem, step) if self.tactic.row_shares > 1 else share.row
         return pl.ds(row, self.tactic.consumer_rows)
+
+    def with_weights_of(self, tile: Tile, work: Callable[[Self, Tile], None]) -> None:
+        """Runs `work` with the loop that reads this tile's weights, and the tile as it sees it."""
+        if self.operands.shared is None:
+            work(self, tile)
+            return
+        shared = dataclasses.replace(self, operands=self.operands.for_shared)
+        lax.cond(
+            tile.expert == self.operands.experts,
+            lambda: work(shared, tile._replace(expert=jnp.int32(0))),
+            lambda: work(self, tile),
+        )
 
     def outlet(self, first_step: jax.Array, consumer: jax.Array) -> Any:
         """What a consumer's epilogue sends a tile's results through."""

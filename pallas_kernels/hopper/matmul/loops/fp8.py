@@ -36,7 +36,7 @@ class Fp8Loop(MainLoop):
         if gather is None or isinstance(table, OneToken):
             return operands
         is_wide = len(operands.weights) * operands.columns >= _COLUMNS_WORTH_A_COPY
-        if not (is_wide and len(gather) >= _ROWS_WORTH_A_COPY * len(operands.weights[0].codes)):
+        if not (is_wide and len(gather) >= _ROWS_WORTH_A_COPY * operands.experts):
             return operands
         x, x_scales = gather_rows(Rows(operands.x, operands.x_scales), gather, table)
         return operands._replace(x=x, x_scales=x_scales, gather=None)

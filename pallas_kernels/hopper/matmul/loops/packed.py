@@ -57,7 +57,8 @@ class PackedLoop(MainLoop):
 
     @staticmethod
     def prepare(operands: Operands) -> Operands:
-        return operands._replace(weights=tuple(map(in_runs, operands.weights)))
+        shared = operands.shared and (tuple(map(in_runs, operands.shared[0])), operands.shared[1])
+        return operands._replace(weights=tuple(map(in_runs, operands.weights)), shared=shared)
 
     @staticmethod
     def weights_scratch(operands: Operands, tactic: HopperTactic) -> Any:
