@@ -65,5 +65,5 @@ class LanguageModel(nnx.Module):
         """Returns the logits of each next byte, and the sum of the routers' losses."""
         # Not a lookup, whose gradient a GPU adds up in no fixed order.
         x = jax.nn.one_hot(text, BYTES) @ self.embed.embedding[...]
-        x, penalties = jax.lax.scan(lambda x, block: block(x), x, self.blocks)
+        x, penalties = jax.lax.scan(jax.checkpoint(lambda x, block: block(x)), x, self.blocks)
         return self.head(self.norm(x)).astype(jnp.float32), penalties.sum()

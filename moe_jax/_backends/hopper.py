@@ -63,7 +63,10 @@ class Hopper(TiledBackend):
         rule: RoutingRule,
         given: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """`given` ids get the very weights that they would if it chose them."""
+        """`given` ids get the very weights that they would if it chose them.
+
+        If the rule has no margin, `logits` may be terms [T, n, E] that are still to be added up.
+        """
         from pallas_kernels.hopper.gating import top_k_gating
 
         score = resolve_score(rule.score)

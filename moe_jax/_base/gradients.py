@@ -35,9 +35,11 @@ def unless_differentiated(
 
     def differentiate(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        function, moved = of_only(moving, lambda *leaves: plain(*tree.unflatten(leaves)), primals)
+        function, moved = of_only(
+            moving, lambda *leaves: plain(*jax.tree.unflatten(tree, leaves)), primals
+        )
         return jax.jvp(function, moved, [tangents[i] for i in moving])
 
-    either = jax.custom_jvp(lambda *leaves: fast(*tree.unflatten(leaves)))
+    either = jax.custom_jvp(lambda *leaves: fast(*jax.tree.unflatten(tree, leaves)))
     either.defjvp(differentiate, symbolic_zeros=True)
     return either(*leaves)

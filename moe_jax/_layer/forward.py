@@ -24,12 +24,12 @@ from moe_jax._layer.settings import Settings, layout_of, snapshot
 from moe_jax._layer.shared_expert import shared_expert
 from moe_jax._ops.apply_experts import apply_and_count
 from moe_jax._ops.per_token import invariantly
-from moe_jax._ops.route import route
+from moe_jax._ops.route import route_projected
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.tokens import over_tokens
 from moe_jax._quant.array import common_dtype
 from moe_jax._routing.balancing import Aux, measure
-from moe_jax._routing.logits import logits_of, with_bfloat16_gradients
+from moe_jax._routing.logits import Projection, logits_of, with_bfloat16_gradients
 from pallas_kernels.contract import vary_like
 
 
@@ -73,7 +73,7 @@ class Forward:
         settings, layout, mask = self.settings, self._layout(x), inputs.mask
         x = self._pinned(x)
         logits = self._logits(x, inputs, is_exact=settings.backend == "reference")
-        ids, weights = self._choose(logits, inputs) if inputs.routes is None else inputs.routes
+        ids, weights = self._choose(x, logits, inputs) if inputs.routes is None else inputs.routes
         ids = only_tokens(mask, ids, -1)
 
         if settings.dtype is not None:
@@ -97,7 +97,7 @@ class Forward:
         return (y, measure(logits, ids, mask, settings.routing, dropped, axes)) if return_aux else y
 
     def route_here(self, x: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
-        ids, weights = self._choose(self._logits(x, inputs, is_exact=True), inputs)
+        ids, weights = self._choose(x, self._logits(x, inputs, is_exact=True), inputs)
         return only_tokens(inputs.mask, ids, -1), only_tokens(inputs.mask, weights, 0)
 
     def _layout(self, x: jax.Array) -> Layout | None:
@@ -136,18 +136,31 @@ class Forward:
             x = self._normed(x, "router_norm_scale")
         return self._per_token(compute, x, "w_router", "b_router")
 
-    def _choose(self, logits: jax.Array, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    def _projection(self, x: jax.Array, inputs: Inputs) -> Projection | None:
+        """If the logits are no more than that."""
+        settings, x = self.settings, x if inputs.router_input is None else inputs.router_input
+        is_plain = settings.logit_scale == 1 and settings.logit_cap is None
+        if settings.use_router_norm or not (
+            is_plain and jnp.dtype(settings.router_dtype) == jnp.float32
+        ):
+            return None
+        return Projection(x, self._like(x)["w_router"], self._like(x).get("b_router"))
+
+    def _choose(
+        self, x: jax.Array, logits: jax.Array, inputs: Inputs
+    ) -> tuple[jax.Array, jax.Array]:
         settings, ids = self.settings, inputs.expert_ids
         if inputs.token_ids is not None:
             ids = take(self._like(logits)["routing_table"], inputs.token_ids, fill=-1)
-        ids, weights = route(
+        ids, weights = route_projected(
+            self._projection(x, inputs),
             logits,
             settings.top_k,
             settings.routing,
             self.arrays.get("selection_bias"),
-            backend=settings.backend,
-            expert_ids=ids,
-            batch_invariant=settings.batch_invariant,
+            settings.backend,
+            ids,
+            settings.batch_invariant,
         )
         if settings.use_expert_scale:
             weights *= pick(self._like(logits)["expert_scale"].astype(jnp.float32), ids)

@@ -21,7 +21,7 @@ from moe_jax._layer.parameters import experts_in
 from moe_jax._layer.settings import Settings, shared_activation_of, snapshot
 from moe_jax._layer.shared_expert import shared_expert
 from moe_jax._ops.apply_experts import Pipeline
-from moe_jax._tuning.lookup import plan_for
+from pallas_kernels.contract import MAX_EXPERTS, shaped
 
 type Rows = tuple[Routed, jax.Array | None]  # With `Shared.weights`.
 type Matrices = tuple[Experts, Experts]  # The routed experts, and the shared one with no axis E.
@@ -74,10 +74,8 @@ def _matrices(settings: Settings, arrays: Mapping[str, jax.Array]) -> Matrices:
 
 def _are_alike(experts: Experts, shared: Experts) -> bool:
     """In their formats, shapes and dtypes."""
-    (routed, structure), (own, own_structure) = map(jax.tree.flatten, (experts, shared))
-    return structure == own_structure and all(
-        (a.shape[1:], a.dtype) == (b.shape, b.dtype) for a, b in zip(routed, own, strict=True)
-    )
+    one_routed = jax.tree.map(lambda array: shaped(array.shape[1:], array.dtype), experts)
+    return bool(one_routed == jax.tree.map(lambda array: shaped(array.shape, array.dtype), shared))
 
 
 def _takes_shared(backend: Backend, x: jax.Array) -> bool:
@@ -96,7 +94,9 @@ def _together(
         )
     assert isinstance(backend, TiledBackend)
     job = backend.job(experts, top_k + 1, routed.x.dtype, is_training=False)
-    plan = plan_for(dataclasses.replace(job, experts=job.experts + 1), tokens * job.top_k)
+    # One token's choices all differ, as random ones do only among very many experts.
+    job = dataclasses.replace(job, experts=job.experts + 1 if tokens > 1 else MAX_EXPERTS)
+    plan = job.heuristic(tokens * job.top_k)
     recipe = Recipe(resolve_activation(settings.activation), plan=plan, dtype=settings.dtype)
     one_more = Shared(jax.tree.map(lambda array: array[None], shared), share)
     return backend.apply_with_shared(routed, experts, one_more, recipe)

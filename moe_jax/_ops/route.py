@@ -23,10 +23,10 @@ from moe_jax._base.meshes import on_whole_arrays, shard_like
 from moe_jax._ops.per_token import CHUNK_ROWS, UNROLLED_CHUNKS
 from moe_jax._parallel.layout import Layout
 from moe_jax._parallel.tokens import over_tokens
+from moe_jax._routing.logits import Projection
 from moe_jax._routing.rule import DEFAULT_RULE, RoutingRule, check_rule, weights_of
 
 
-@with_standard_promotion
 def route(
     logits: ArrayLike,
     top_k: int,
@@ -57,6 +57,21 @@ def route(
     Returns:
       int32 ids and float32 weights, both [..., top_k].
     """
+    return route_projected(None, logits, top_k, rule, bias, backend, expert_ids, batch_invariant)
+
+
+@with_standard_promotion
+def route_projected(
+    projection: Projection | None,
+    logits: ArrayLike,
+    top_k: int,
+    rule: RoutingRule,
+    bias: ArrayLike | None,
+    backend: str,
+    expert_ids: ArrayLike | None,
+    batch_invariant: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """`route`, which may work the logits out anew from their `projection`, in fewer launches."""
     logits = checks.floats("logits", logits).astype(jnp.float32)
     if logits.ndim == 0:
         raise ValueError("logits must have shape [..., E], but got a scalar.")
@@ -84,7 +99,7 @@ def route(
     if layout := Layout.implied(logits):
         ids, weights = _route_own_tokens(layout, router, logits, given, bias)
     else:
-        ids, weights = on_whole_arrays(router, logits, given, bias)
+        ids, weights = on_whole_arrays(router, logits, given, bias, projection)
     return shard_like(ids, logits), shard_like(weights, logits)
 
 
@@ -97,28 +112,33 @@ class _Router:
     rule: RoutingRule
     batch_invariant: bool
 
-    def __call__(self, logits: jax.Array, given: Any, bias: Any) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, logits: jax.Array, given: Any, bias: Any, projection: Projection | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         *batch, experts = logits.shape
         choose = functools.partial(choose_routing_backend, self.target.backend, Problem(experts))
         staged = Staged(self.target, choose, self._on_rows)
-        rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (logits, given))
+        x, *matrices = projection if projection and projection.has_few_terms else (None, None, None)
+        rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (logits, given, x))
         # The reference checks the gradient below.
         if self.target.backend == "reference" and not self.batch_invariant:
-            ids, weights = staged(rows, bias)
+            ids, weights = staged(rows, (bias, matrices))
         else:
             # Once the ids are chosen, the weights are a plain function of the logits.
-            ids, weights = staged(*lax.stop_gradient((rows, bias)))
+            ids, weights = staged(*lax.stop_gradient((rows, (bias, matrices))))
             is_expert = None if given is None else ids >= 0
             weights = with_gradient_of(weights, weights_of(rows[0], ids, self.rule, is_expert))
         return ids.reshape(*batch, self.top_k), weights.reshape(*batch, self.top_k)
 
-    def _on_rows(self, backend: Backend, rows: Any, bias: jax.Array | None) -> Any:
-        (logits, given), top_k, rule = rows, self.top_k, self.rule
+    def _on_rows(self, backend: Backend, rows: Any, shared: Any) -> Any:
+        (logits, given, x), (bias, matrices), top_k, rule = rows, shared, self.top_k, self.rule
         checks.rows("tokens × top_k", len(logits) * top_k)
+        if isinstance(backend, Hopper) and rule.margin is None:  # It is all one kernel.
+            if x is not None and len(x) == 1 and not self.batch_invariant:  # `vmap` may add rows.
+                logits = Projection(x, *matrices).terms()
+            return backend.route(logits, bias, top_k, rule, given)
         if not self.batch_invariant:
             return backend.route(logits, bias, top_k, rule)
-        if isinstance(backend, Hopper) and rule.margin is None:  # It is all one kernel.
-            return backend.route(logits, bias, top_k, rule, given)
 
         def run(rows: Any, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
             # Chosen and given ids are weighed by one program, so that a replay has the same bits.
@@ -127,7 +147,7 @@ class _Router:
             logits, ids = lax.optimization_barrier((logits, ids))
             return ids, weights_of(logits, ids, rule, is_expert=ids >= 0)
 
-        return in_fixed_chunks(run, rows, bias, CHUNK_ROWS, UNROLLED_CHUNKS)
+        return in_fixed_chunks(run, (logits, given), bias, CHUNK_ROWS, UNROLLED_CHUNKS)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

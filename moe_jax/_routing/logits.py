@@ -1,7 +1,7 @@
 """The router's matmul. With few tokens, it is cut up so that XLA spreads it over a GPU."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,26 @@ _FEW_TOKENS = 1024
 _TOKENS_WORTH_A_SPLIT = 256
 _PART = 64  # A part's inputs are a multiple of this.
 _MOST_PARTS = 8
+_MOST_TERMS = 2048  # Over all experts. The gating kernel's one warp would take too long for more.
+
+
+class Projection(NamedTuple):
+    """Stands for the float32 logits `x @ w + bias`."""
+
+    x: jax.Array
+    w: jax.Array
+    bias: jax.Array | None
+
+    @property
+    def has_few_terms(self) -> bool:
+        """Whether adding up `terms` in the gating kernel is faster than in a launch of XLA's."""
+        is_one_token = self.x.size == len(self.w) and len(self.w) % _PART == 0
+        few = self.w.size // _inputs_in_term(self.w) <= _MOST_TERMS
+        return is_one_token and few and not global_axes(self)
+
+    def terms(self) -> jax.Array:
+        """[1, terms, E], which add up to one token's logits."""
+        return _terms(*self)[None]
 
 
 def logits_of(x: jax.Array, w: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -66,13 +86,22 @@ def _in_parts(x: jax.Array, w: jax.Array) -> jax.Array:
     return _einsum("...ph,phe->p...e", x, w).sum(0)
 
 
+def _inputs_in_term(w: jax.Array) -> int:
+    return math.gcd(len(w), 2 * _PART)
+
+
+def _terms(x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    products = x.reshape(-1, 1).astype(jnp.float32) * w.astype(jnp.float32)
+    if bias is not None:  # After the sum, XLA would add it in another launch.
+        is_first = lax.broadcasted_iota(jnp.int32, w.shape, 0) == 0
+        products += jnp.where(is_first, bias.astype(jnp.float32)[None], 0)
+    return products.reshape(-1, _inputs_in_term(w), w.shape[1]).sum(1)
+
+
 @custom_vmap
 def _summed_twice(x: jax.Array, w: jax.Array) -> jax.Array:
     """XLA would leave a sum over all of H to a few blocks."""
-    products = x.reshape(-1, 1).astype(jnp.float32) * w.astype(jnp.float32)
-    parts = products.reshape(-1, math.gcd(len(w), 2 * _PART), w.shape[1])
-    sums = lax.optimization_barrier(parts.sum(1))
-    return sums.sum(0).reshape(*x.shape[:-1], -1)
+    return lax.optimization_barrier(_terms(x, w)).sum(0).reshape(*x.shape[:-1], -1)
 
 
 @_summed_twice.def_vmap

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -47,11 +48,13 @@ def top_k_gating(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns int32 ids and float32 weights [T, k] for float32 `logits` [T, E] and `bias` [E].
 
+    `logits` may also be [T, terms, E], for the kernel to add up, which saves XLA a launch.
+
     `log` gives the logarithms of the scores, which with `is_shared` are then made to add up to one.
     Experts rank by score, or `by_logit`, plus the bias. Ids come best first, and ties go to the
     lowest id. `given` ids [T, k] are weighed in place of a choice, and -1 weighs nothing.
     """
-    tokens, experts = logits.shape
+    tokens, *terms, experts = logits.shape
     width, slots = round_up(experts, _LANES), round_up(top_k, _LANES)
     is_grouped = top_groups < num_groups
 
@@ -60,7 +63,10 @@ def top_k_gating(
         first_token, expert = lax.axis_index("block") * _WARPS, _iota(width, axis=1)
         token = first_token + _iota(width, axis=0)
         where = first_token + _iota(slots, axis=0), _iota(slots, axis=1)
-        logit = ptx.take(logits_gmem, token, expert, layout=_ROW_PER_WARP)
+        places = [(token, *map(jnp.int32, term), expert) for term in np.ndindex(*terms)]
+        logit = functools.reduce(
+            jnp.add, [ptx.take(logits_gmem, *at, layout=_ROW_PER_WARP) for at in places]
+        )
         log_score = jnp.where(expert < experts, log(logit), _RULED_OUT)
         log_score = _log_softmax(log_score) if is_shared else log_score
 

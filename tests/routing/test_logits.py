@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+from moe_jax import MoE
 from moe_jax._routing.logits import logits_of
+from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import assert_close, normal
-from tests.support.targets import assume_h100
+from tests.support.targets import CARD, assume_h100, on
 
 
 def plain_logits(x, w):
@@ -53,8 +56,8 @@ def test_a_sharded_width_is_not_cut_up():
     x, w = normal(0, (3, 192)), normal(1, (192, 6))
     expected = logits_of(x, w)
     x, w = (
-        jax.device_put(a, jax.NamedSharding(mesh, spec))
-        for a, spec in ((x, jax.P()), (w, jax.P("model")))
+        jax.device_put(a, jax.NamedSharding(mesh, layout))
+        for a, layout in ((x, jax.P()), (w, jax.P("model")))
     )
     with assume_h100():
         assert_close(logits_of(x, w), expected)
@@ -89,3 +92,30 @@ def test_one_token_for_each_device_of_a_shard_map():
         sharded = jax.shard_map(logits_of, in_specs=(rows, jax.P()), out_specs=rows)
         actual = gradients(sharded, jax.device_put(x, rows))
     jax.tree.map(assert_close, jax.device_get(actual), expected)
+
+
+def make_layer(**settings):
+    layer = MoE(384, 64, 40, 3, use_router_bias=True, **settings, rngs=nnx.Rngs(0))
+    layer.b_router[...] = normal(1, (40,), jnp.float32)
+    return layer
+
+
+@on("interpreted", CARD)
+def test_the_gating_kernel_adds_up_one_tokens_terms(backend):
+    x, route = normal(0, (3, 1, 384)), jax.jit(MoE.route)
+    ids, weights = route(make_layer(backend="reference"), x)
+    layer = make_layer(backend=backend)
+    for own_ids, own_weights in route(layer, x[0]), jax.vmap(route, (None, 0))(layer, x):
+        np.testing.assert_array_equal(own_ids.ravel(), ids.ravel()[: own_ids.size])
+        assert_close(own_weights.ravel(), weights.ravel()[: own_ids.size])
+
+
+@pytest.mark.compile
+@pytest.mark.slow
+@pytest.mark.parametrize(("settings", "is_fused"), [({}, True), ({"logit_cap": 5.0}, False)])
+def test_xla_then_has_one_launch(settings, is_fused):
+    report = compile_for_h100(
+        MoE.route, nnx.eval_shape(lambda: make_layer(**settings)), spec(1, 384)
+    )
+    assert_clean(report, "gating")
+    assert (report.hlo.partition("ENTRY")[2].count(" fusion(") == 1) == is_fused

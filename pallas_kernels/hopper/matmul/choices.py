@@ -34,6 +34,7 @@ _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that 
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
 _MIN_BAND_TILES = 24
 _SPLITS, _MIN_SPLIT_INPUTS = (2, 4), 1024  # Adding up takes as long as a few hundred inputs.
+_INPUTS_WORTH_HALVES = 5120  # From here on, half a turn takes longer than adding up three times.
 # A block's weights in flight that keep memory busy. With more, they arrive 2% to 5% slower.
 _BYTES_IN_FLIGHT = 64 * 1024
 _NARROW_BANDS = 1, 8  # With one tile to a band, tiles run along the columns first.
@@ -129,7 +130,8 @@ class HopperChoices(Choices[HopperTactic]):
 
         # Half of the SMs keep memory busy, but decoding wants nearly all.
         busy_sms = self.gpu.sms * (0.9 if self.coding.is_packed else 0.5)
-        most = busy_sms / self.likely_tiles(rows, form, tactic.tile_columns)
+        tiles = self.likely_tiles(rows, form, tactic.tile_columns)
+        most = 2 if self._halves_save_time(tiles) else busy_sms / tiles
         if splits := [split for split in self.splits(tactic) if split.split_k <= most]:
             return splits[-1]  # With so few tiles, the results are few too.
         # Streamed weights leave most of L2 to the results, and slow down once those are many.
@@ -137,6 +139,11 @@ class HopperChoices(Choices[HopperTactic]):
         results_fit = rows * columns * ITEM_BYTES <= self.gpu.l2_bytes // 2
         has_few_results = results_fit and busy_expert_rows(rows, experts) <= 32
         return tactic if has_few_results else dataclasses.replace(tactic, stream_weights=False)
+
+    def _halves_save_time(self, tiles: float) -> bool:
+        """Whether these long, quantised tiles take two turns whole, and only three as halves."""
+        is_long = self.coding != DENSE and self.shape[1] >= _INPUTS_WORTH_HALVES
+        return is_long and self.gpu.sms < tiles <= 1.5 * self.gpu.sms
 
     def _depth(self, tile_rows: int) -> int:
         """Deep steps wait on barriers less often, but shared memory must still hold a few."""
