@@ -26,7 +26,6 @@ from moe_jax._base.device import (
     is_device_assumed,
     lowered_for,
 )
-from moe_jax._base.gradients import of_only
 from moe_jax._base.meshes import mesh_of
 
 
@@ -62,12 +61,15 @@ class Target:
 class Staged:
     """`function(choose(), rows, shared)`, whose rows do not affect each other.
 
-    Neither function may close over a traced array.
+    No function may close over a traced array.
     """
 
     target: Target
     choose: Callable[[], Backend]  # The back end, for the current device.
     function: Callable[[Backend, Any, Any], Any]
+    # If `function` is only a short cut: what gives the same from `rows` and `shared` the long way.
+    # Differentiation takes that, as does a `vmap` that cannot be folded into the rows.
+    long_way: Callable[[Any, Any], Any] | None = None
 
     def __call__(self, rows: Any, shared: Any) -> Any:
         leaves, tree = jax.tree.flatten((rows, shared))
@@ -87,6 +89,11 @@ class _Call:
     def __call__(self, *leaves: jax.Array) -> Any:
         arguments = jax.tree.unflatten(self.tree, leaves)
         return self.staged.target.run(self.staged.function, self.backend, *arguments)
+
+    def the_long_way(self, *leaves: jax.Array) -> list[jax.Array]:
+        assert self.staged.long_way is not None
+        arguments = jax.tree.unflatten(self.tree, leaves)
+        return jax.tree.leaves(self.staged.target.run(self.staged.long_way, *arguments))
 
     def split_among(self, devices: int, *leaves: jax.Array) -> list[jax.Array]:
         """For a mesh that only `jit`'s `in_shardings` named. XLA would gather all the rows."""
@@ -137,25 +144,39 @@ def _map(leaves: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, call:
         end_to_end = (a.reshape(-1, *a.shape[2:]) for a in mapped)
         results = call.staged(jax.tree.unflatten(jax.tree.structure(rows), end_to_end), shared)
         results = [a.reshape(*mapped[0].shape[:2], *a.shape[1:]) for a in jax.tree.leaves(results)]
+    elif call.staged.long_way:
+        results = jax.vmap(call.the_long_way, tuple(axes))(*leaves)
     else:
         results = jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(axes))(*_watched(leaves, call))
     return results, [0] * len(results)
 
 
 def _differentiate(primals: Any, tangents: Any, *, jaxpr: Any, call: _Call) -> Any:
-    primals = _watched(primals, call)
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    function = core.jaxpr_as_fun(jaxpr)
-    if call.may_be_split and call.backend.name != "reference":  # That has a forward mode.
-        function = functools.partial(_splittable, call, function, moving)
-    function, moved = of_only(moving, function, primals)
+    function: Callable[..., Any] = call.the_long_way
+    if not call.staged.long_way:
+        primals, function = _watched(primals, call), core.jaxpr_as_fun(jaxpr)
+        if call.may_be_split and call.backend.name != "reference":  # That has a forward mode.
+            function = functools.partial(_splittable, call, function, moving)
+    function, moved = _of_only(moving, function, primals)
     return jax.jvp(function, moved, [tangents[i] for i in moving])
+
+
+def _of_only(
+    moving: Sequence[int], function: Callable[..., Any], leaves: Sequence[Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """`function` of the leaves at these places, and those leaves. Frozen ones get no gradient."""
+
+    def of_moved(*moved: jax.Array) -> Any:
+        return function(*(dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))).values())
+
+    return of_moved, [leaves[i] for i in moving]
 
 
 def _splittable_forward(
     call: _Call, opened: Callable[..., Any], moving: Sequence[int], *leaves: jax.Array
 ) -> Any:
-    function, moved = of_only(moving, opened, leaves)
+    function, moved = _of_only(moving, opened, leaves)
     results, pull_back = jax.vjp(function, *moved)
     return _unless_split(results, call.split_among, leaves), (pull_back, leaves)
 
@@ -169,7 +190,7 @@ def _splittable_backward(
         return [None if g.dtype == jax.dtypes.float0 else g for g in gradients]
 
     def split(devices: int, leaves: Any, cotangents: Any) -> list[Any]:
-        function, moved = of_only(moving, functools.partial(call.split_among, devices), leaves)
+        function, moved = _of_only(moving, functools.partial(call.split_among, devices), leaves)
         return floats(jax.vjp(function, *moved)[1](cotangents))
 
     pull_back, leaves = kept

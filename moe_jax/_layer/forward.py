@@ -82,13 +82,7 @@ class Forward:
             x = x.astype(common_dtype(x, self.arrays["w_up"]))
         # With a shared expert, it lets the matmuls that make x's gradients also add them up.
         x = pinned(x) if settings.shared_intermediate_size else self._pinned(x)
-        if layout is None and joined.suits(settings, x, self.arrays):
-            y = joined.every_expert(settings, Routed(x, ids, weights), self._share(x), self.arrays)
-            y, dropped = only_tokens(mask, y, 0), jnp.zeros((), jnp.int32)
-        else:
-            y, dropped = self._routed_experts(x, ids, weights)
-            if settings.shared_intermediate_size:
-                y += only_tokens(mask, self._pinned(self._gated_shared_expert(x, layout)), 0)
+        y, dropped = self._experts(Routed(x, ids, weights), mask, layout)
         if settings.use_output_bias:
             y = only_tokens(mask, y + self._like(x)["b_output"].astype(jnp.float32), 0)
         if settings.use_output_norm:
@@ -125,6 +119,7 @@ class Forward:
         settings, x = self.settings, x if inputs.router_input is None else inputs.router_input
         dtype, scale, cap = settings.router_dtype, settings.logit_scale, settings.logit_cap
 
+        # Any step that is added here must also rule out `_projection`.
         def compute(x: jax.Array, w: jax.Array, bias: jax.Array | None) -> jax.Array:
             logits = logits_of(x, w, dtype)
             logits = logits if is_exact else with_bfloat16_gradients(logits, x, w)
@@ -137,7 +132,7 @@ class Forward:
         return self._per_token(compute, x, "w_router", "b_router")
 
     def _projection(self, x: jax.Array, inputs: Inputs) -> Projection | None:
-        """If the logits are no more than that."""
+        """None if `_logits` does more than a float32 matmul and a bias."""
         settings, x = self.settings, x if inputs.router_input is None else inputs.router_input
         is_plain = settings.logit_scale == 1 and settings.logit_cap is None
         if settings.use_router_norm or not (
@@ -165,6 +160,31 @@ class Forward:
         if settings.use_expert_scale:
             weights *= pick(self._like(logits)["expert_scale"].astype(jnp.float32), ids)
         return ids, weights
+
+    def _experts(
+        self, routed: Routed, mask: jax.Array | None, layout: Layout | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The sum of the routed and the shared ones, and the number of pairs dropped."""
+        if layout is not None or not joined.suits(self.settings, routed, self.arrays):
+            return self._experts_apart(routed, mask, layout)
+        settings = snapshot(self.settings)
+        y = joined.every_expert(
+            settings,
+            routed,
+            self.arrays,
+            share_of=lambda x, arrays: Forward(settings, arrays)._share(x),
+            apart=lambda routed, arrays: Forward(settings, arrays)._experts_apart(routed)[0],
+        )
+        return only_tokens(mask, y, 0), jnp.zeros((), jnp.int32)
+
+    def _experts_apart(
+        self, routed: Routed, mask: jax.Array | None = None, layout: Layout | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        assert routed.weights is not None
+        y, dropped = self._routed_experts(routed.x, routed.ids, routed.weights)
+        if self.settings.shared_intermediate_size:
+            y += only_tokens(mask, self._pinned(self._gated_shared_expert(routed.x, layout)), 0)
+        return y, dropped
 
     def _routed_experts(
         self, x: jax.Array, ids: jax.Array, weights: jax.Array

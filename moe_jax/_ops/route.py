@@ -118,27 +118,42 @@ class _Router:
         *batch, experts = logits.shape
         choose = functools.partial(choose_routing_backend, self.target.backend, Problem(experts))
         staged = Staged(self.target, choose, self._on_rows)
-        x, *matrices = projection if projection and projection.has_few_terms else (None, None, None)
-        rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (logits, given, x))
+        rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (logits, given))
         # The reference checks the gradient below.
         if self.target.backend == "reference" and not self.batch_invariant:
-            ids, weights = staged(rows, (bias, matrices))
+            ids, weights = staged(rows, bias)
         else:
             # Once the ids are chosen, the weights are a plain function of the logits.
-            ids, weights = staged(*lax.stop_gradient((rows, (bias, matrices))))
+            ids, weights = self._choose(staged, *lax.stop_gradient((rows, bias, projection)))
             is_expert = None if given is None else ids >= 0
             weights = with_gradient_of(weights, weights_of(rows[0], ids, self.rule, is_expert))
         return ids.reshape(*batch, self.top_k), weights.reshape(*batch, self.top_k)
 
-    def _on_rows(self, backend: Backend, rows: Any, shared: Any) -> Any:
-        (logits, given, x), (bias, matrices), top_k, rule = rows, shared, self.top_k, self.rule
+    def _choose(self, usual: Staged, rows: Any, bias: Any, projection: Projection | None) -> Any:
+        """For one token, the gating kernel can add up the projection's terms itself."""
+        is_one_kernel = self.target.device.is_hopper and self.rule.margin is None
+        if self.batch_invariant or not (is_one_kernel and projection and projection.has_few_terms):
+            return usual(rows, bias)
+
+        def short_cut(backend: Backend, with_x: Any, with_parameters: Any) -> Any:
+            (rows, x), (bias, *parameters) = with_x, with_parameters
+            if len(x) > 1 or not isinstance(backend, Hopper):  # A `vmap` may have added tokens.
+                return self._on_rows(backend, rows, bias)
+            return backend.route(Projection(x, *parameters).terms(), bias, self.top_k, self.rule)
+
+        def long_way(with_x: Any, with_parameters: Any) -> Any:
+            return usual(with_x[0], with_parameters[0])
+
+        staged = Staged(self.target, usual.choose, short_cut, long_way)
+        return staged((rows, projection.x.reshape(1, -1)), (bias, projection.w, projection.bias))
+
+    def _on_rows(self, backend: Backend, rows: Any, bias: jax.Array | None) -> Any:
+        (logits, given), top_k, rule = rows, self.top_k, self.rule
         checks.rows("tokens × top_k", len(logits) * top_k)
-        if isinstance(backend, Hopper) and rule.margin is None:  # It is all one kernel.
-            if x is not None and len(x) == 1 and not self.batch_invariant:  # `vmap` may add rows.
-                logits = Projection(x, *matrices).terms()
-            return backend.route(logits, bias, top_k, rule, given)
         if not self.batch_invariant:
             return backend.route(logits, bias, top_k, rule)
+        if isinstance(backend, Hopper) and rule.margin is None:  # It is all one kernel.
+            return backend.route(logits, bias, top_k, rule, given)
 
         def run(rows: Any, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
             # Chosen and given ids are weighed by one program, so that a replay has the same bits.
@@ -147,7 +162,7 @@ class _Router:
             logits, ids = lax.optimization_barrier((logits, ids))
             return ids, weights_of(logits, ids, rule, is_expert=ids >= 0)
 
-        return in_fixed_chunks(run, (logits, given), bias, CHUNK_ROWS, UNROLLED_CHUNKS)
+        return in_fixed_chunks(run, rows, bias, CHUNK_ROWS, UNROLLED_CHUNKS)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -39,7 +39,9 @@ def combine(
     block_columns = WARPGROUP * vector
     blocks_per_token, layout = pl.cdiv(width, block_columns), strided(block_columns, vector)
 
-    routed = top_k if weights is None else weights.shape[1]
+    has_shared = weights is not None and weights.shape[1] < top_k
+    # A loop takes whole rounds of rows. A shared expert's is among the rest, and never alone.
+    rounds = (top_k - 2 * has_shared) // _ROWS_IN_FLIGHT
 
     def body(inputs: tuple[Ref, ...], out_gmem: Ref) -> None:
         rows_gmem, row_of_pair_gmem, weights_gmem, shared_weights_gmem = inputs
@@ -49,7 +51,7 @@ def combine(
         columns = first_column + iota(block_columns, vector)
 
         def weight_of(slot: jax.Array | int) -> jax.Array | float:
-            is_shared = isinstance(slot, int) and slot == routed
+            is_shared = has_shared and isinstance(slot, int) and slot == top_k - 1
             gmem, column = (shared_weights_gmem, 0) if is_shared else (weights_gmem, slot)
             return 1.0 if gmem is None else gmem[token, column]
 
@@ -63,7 +65,6 @@ def combine(
                 total += jnp.where(pick >= 0, scale, jnp.float32(0)) * value.astype(jnp.float32)
             return total
 
-        rounds = (routed - (routed < top_k)) // _ROWS_IN_FLIGHT  # A shared row goes with others.
         total = full((block_columns,), jnp.float32(0), layout)
         if rounds:
             total = lax.fori_loop(

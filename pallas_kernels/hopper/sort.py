@@ -57,13 +57,13 @@ def sort_by_expert(
 
         def experts_of(pair: jax.Array) -> jax.Array:
             token = lax.div(pair, jnp.int32(top_k))
-            expert = ptx.take(
-                ids_gmem, pair - token if has_shared else pair, layout=strided(pair.size)
-            )
+            place_in_ids = pair - token if has_shared else pair
+            expert = ptx.take(ids_gmem, place_in_ids, layout=strided(pair.size))
             expert = jnp.where((pair < pairs) & (expert >= 0) & (expert < experts), expert, NOWHERE)
             if not has_shared:
                 return expert
-            return jnp.where((pair >= pairs) | (pair + 1 < (token + 1) * top_k), expert, experts)
+            is_shared = (pair < pairs) & (pair - token * top_k == top_k - 1)
+            return jnp.where(~is_shared, expert, experts)  # Mosaic makes a first scalar unsigned.
 
         # Pairs before this block's share are counted in one set of bins, the rest in another.
         counts_smem[warpgroup] = full((2 * bins,), jnp.int32(0), strided(2 * bins))

@@ -8,6 +8,7 @@ from flax import nnx
 
 import moe_jax
 from moe_jax import MoE, RoutingRule, WeightFormat
+from moe_jax._backends.base import Routed
 from moe_jax._layer import joined
 from moe_jax._tuning import trial
 from tests.stored.cases import variables_of
@@ -45,13 +46,13 @@ def exactly(layer, x, **inputs):
     return call(as_reference(layer), widened(x), **inputs)
 
 
-def suits(layer, tokens):
+def suits(layer, tokens=1, top_k=2):
+    def ask(layer, routed):
+        return jnp.zeros(int(joined.suits(layer, routed, layer._arrays())))
+
+    choices = (spec(tokens, top_k, dtype=dtype) for dtype in (jnp.int32, jnp.float32))
     with assume_h100():
-        x = jnp.zeros((tokens, 128), jnp.bfloat16)
-        return (
-            jax.eval_shape(lambda layer: joined.suits(layer, x, layer._arrays()) or None, layer)
-            is not None
-        )
+        return bool(jax.eval_shape(ask, layer, Routed(spec(tokens, 128), *choices)).size)
 
 
 def is_joined(function, *arguments):
@@ -119,10 +120,10 @@ def test_under_vmap_scan_and_grad(backend, elements):
 
     @jax.jit
     def results(layer, x):
-        y, pull_back = jax.vjp(lambda layer, x: layer(x[0]), layer, x)
+        y, pull_back = jax.vjp(lambda layer, x: jax.vmap(layer)(x), layer, x)
         d_layer, dx = pull_back(normal(1, y.shape).astype(y.dtype))
         scanned = jax.lax.map(layer, x)
-        return jax.vmap(layer)(x), scanned, y, dx[0], d_layer.shared_w_up[...].ravel()
+        return jax.vmap(layer)(x), scanned, y, dx, d_layer.shared_w_up[...].ravel()
 
     for pair in zip(results(layer, x), results(as_reference(layer), widened(x)), strict=True):
         assert_close(*pair, 1e-2)  # Of several roundings to bfloat16.
@@ -137,6 +138,8 @@ def test_under_vmap_scan_and_grad(backend, elements):
         {"routing": RoutingRule(weight_input=True)},
         {"num_identity_experts": 1},
         {"latent_size": 128},
+        {"use_output_norm": True},  # In float16, the sum may fit only after it.
+        {"use_output_bias": True},
         {"batch_invariant": True},
         {"compute_format": "int8"},
         {"lora_rank": 4, "lora_targets": "all"},
@@ -148,11 +151,31 @@ def test_under_vmap_scan_and_grad(backend, elements):
     ids=lambda settings: next(iter(settings)),
 )
 def test_it_stays_apart_where_it_is_treated_otherwise(settings):
-    assert not suits(abstract_layer(**settings), tokens=1)
+    assert not suits(abstract_layer(**settings))
 
 
 def test_it_stays_apart_past_one_tile_of_tokens():
     assert [suits(abstract_layer(), tokens) for tokens in (0, 1, 16, 17)] == [0, 1, 1, 0]
+
+
+def test_it_stays_apart_with_no_choices_or_with_routes_on_a_mesh():
+    assert not suits(layer := abstract_layer(), top_k=0)
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    routes = jax.device_put(
+        (jnp.zeros((2, 2), int), jnp.ones((2, 2))), jax.NamedSharding(mesh, jax.P("x"))
+    )
+    assert not is_joined(lambda layer, x: layer(x, routes=routes), layer, spec(2, 128))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("over_layers", [False, True])
+def test_a_gradient_of_a_vmap_goes_the_long_way(over_layers):
+    def loss(layer, x):
+        if over_layers:
+            layer = jax.tree.map(lambda array: jnp.stack([array] * len(x)), layer)
+        return jax.vmap(MoE.__call__, (0 if over_layers else None, 0))(layer, x).sum()
+
+    assert not is_joined(jax.grad(loss), abstract_layer(), spec(4, 1, 128))
 
 
 @pytest.mark.slow

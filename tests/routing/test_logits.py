@@ -1,6 +1,7 @@
 """The router's matmul, in each of the forms that it takes on a GPU."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,11 @@ import pytest
 from flax import nnx
 
 from moe_jax import MoE
+from moe_jax._base.device import Device
 from moe_jax._routing.logits import logits_of
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, assume_h100, on
+from tests.support.targets import CARD, H100, assume_h100, on
 
 
 def plain_logits(x, w):
@@ -119,3 +121,14 @@ def test_xla_then_has_one_launch(settings, is_fused):
     )
     assert_clean(report, "gating")
     assert (report.hlo.partition("ENTRY")[2].count(" fusion(") == 1) == is_fused
+
+
+def test_stacked_routers_that_were_traced_for_a_card_lower_for_the_cpu():
+    layers, x = jax.tree.map(lambda array: array[None], make_layer()), normal(0, (1, 384))
+    route = jax.vmap(MoE.route, (0, None))
+    with mock.patch("moe_jax._base.device._describe", lambda _: Device("H100", True, H100)):
+        traced = jax.jit(lambda *arguments: route(*arguments)).trace(layers, x)
+    assert "top_k_gating" in str(traced.jaxpr)
+    np.testing.assert_array_equal(
+        traced.lower().compile()(layers, x)[0], jax.jit(route)(layers, x)[0]
+    )

@@ -46,10 +46,8 @@ def apply_experts(
     """Without `saves`, the second result means nothing. Only then may there be a `shared`."""
     (x, ids, weights), plan = routed, recipe.training_plan if saves else recipe.plan
     assert plan is not None
-    x, routing = (
-        recipe.narrowed(x),
-        _sorted(kernels, recipe, plan, ids, experts, saves, bool(shared)),
-    )
+    x = recipe.narrowed(x)
+    routing = _sorted(kernels, recipe, plan, ids, experts, saves, has_shared=shared is not None)
     form = Form(plan.form.tile_rows) if saves else plan.form
     thin, (of_ups, of_down) = (
         Thin(kernels, routing, form, recipe.batch_invariant),
@@ -73,8 +71,10 @@ def apply_experts(
     )
     dtype = jnp.float32 if handover.is_float16 else routed.x.dtype
     rows, _ = kernels.tiled_matmul(operands, tactic=plan.down, dtype=dtype, name="moe_down")
-    weights, more = None if recipe.weight_input else weights, [shared.weights] if shared else []
-    y = kernels.combine(rows, row_of_pair, weights, routed.x.dtype, *more)
+    combine = kernels.combine
+    if shared is not None:
+        combine = functools.partial(combine, shared_weights=shared.weights)
+    y = combine(rows, row_of_pair, None if recipe.weight_input else weights, routed.x.dtype)
     kept = arguments, (_narrow_rows(up_terms), _narrow_rows(down_terms, scales))
     return y, Saved(routing, *_named(kept, "moe_preactivations"))
 

@@ -181,7 +181,7 @@ def launch_matmul(
                 zero_rows(0, starts_gmem[0], out_gmem)
                 zero_rows(starts_gmem[starts_gmem.shape[0] - 1], out_gmem.shape[0], out_gmem)
 
-        split = Split(tactic, consumer, partials_gmem, written)
+        split = Split(tactic, consumer, partials_gmem, written, operands.shared is not None)
         specialize(produce, lambda: consume(schedule.each_tile, loop, split, out), tactic)
 
     results, _ = launch(

@@ -23,7 +23,6 @@ from pallas_kernels.hopper.matmul.tactic import CHUNK, HopperTactic
 # Tiles alternate between two buffers and barriers, so that a block may write its next sums while
 # the first block still reads the last ones.
 _TURNS = 2
-_CHUNKS_IN_FLIGHT = 2  # More would spill registers.
 _LAYOUT = plgpu.Layout.WGMMA
 
 
@@ -33,6 +32,7 @@ class Split:
     consumer: jax.Array
     partials_gmem: Ref
     written: Ref  # Keeps the first block from reading sums that have not arrived.
+    has_shared: bool  # Whether the kernel has a second copy of its code, for a shared expert.
 
     @staticmethod
     def partials(tactic: HopperTactic, matrices: int, clusters: int) -> Any:
@@ -75,9 +75,11 @@ class Split:
         plgpu.barrier_arrive(self.written.at[turn])
         plgpu.barrier_wait(self.written.at[turn])
 
+        chunks_in_flight = 1 if self.has_shared and not self.tactic.swap else 2  # More would spill.
+
         def add(sender: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             for j in range(len(totals)):
-                if j and j % _CHUNKS_IN_FLIGHT == 0:
+                if j and j % chunks_in_flight == 0:
                     totals = ptx.not_before_here(totals)
                 at = self._places(turn, sender, j, tile, shape)
                 totals[j] += ptx.take(self.partials_gmem, *at, layout=_LAYOUT)
