@@ -24,8 +24,8 @@ def rotated(x: jax.Array) -> jax.Array:
 def smeared(x: jax.Array, taps: jax.Array) -> jax.Array:
     """Mixes each position of [batch, positions, width] with a few before it.
 
-    One layer of attention can then learn to copy. Without this, the loss takes a sudden drop at a
-    step that rounding alone can move, and which shifts the final loss by up to 2%.
+    One layer of attention can then learn to copy. Without this, rounding alone can shift the final
+    loss by up to 2%.
     """
     padded = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0)))
     terms = (padded[:, i : i + x.shape[1]] * tap for i, tap in enumerate(taps))

@@ -79,12 +79,12 @@ def test_the_shared_expert_takes_the_weight_format_unless_told_not_to(run):
 
 @pytest.mark.slow
 def test_a_router_that_chooses_wrongly_fails_the_run(run, monkeypatch):
-    def upside_down(logits, *arguments, backend, expert_ids, **_):
+    def upside_down(_, logits, top_k, rule, bias, backend, expert_ids, batch_invariant):
         if backend != "reference":
-            expert_ids = moe_jax.route(-logits, *arguments)[0]
-        return moe_jax.route(logits, *arguments, backend=backend, expert_ids=expert_ids)
+            expert_ids = moe_jax.route(-logits, top_k, rule, bias)[0]
+        return moe_jax.route(logits, top_k, rule, bias, backend=backend, expert_ids=expert_ids)
 
-    monkeypatch.setattr(forward, "route", upside_down)
+    monkeypatch.setattr(forward, "route_projected", upside_down)
     result = run("--module")
     assert result.status == 1
     assert result.row()["reason"] == "5 tokens chose other experts than the reference"

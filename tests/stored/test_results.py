@@ -14,7 +14,9 @@ FOLDER = Path(__file__).with_name("results")
 STORED = sorted(FOLDER.iterdir())  # "module" is of version 2, and "stack" of version 3.
 
 
-@pytest.mark.parametrize("path", [*STORED, ROOT / "docs/h100.csv"], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [*STORED, *sorted(ROOT.glob("docs/h100*.csv"))], ids=lambda path: path.name
+)
 def test_every_cell_is_read_and_every_time_reported(path, capsys):
     text = path.read_text(encoding="utf-8-sig")
     rows = json.loads(text) if path.suffix == ".json" else list(csv.DictReader(text.splitlines()))
