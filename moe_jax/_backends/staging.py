@@ -92,7 +92,7 @@ class _Call:
 
     def the_long_way(self, *leaves: jax.Array) -> list[jax.Array]:
         assert self.staged.long_way is not None
-        arguments = jax.tree.unflatten(self.tree, leaves)
+        arguments = jax.tree.unflatten(self.tree, _watched(leaves, self))
         return jax.tree.leaves(self.staged.target.run(self.staged.long_way, *arguments))
 
     def split_among(self, devices: int, *leaves: jax.Array) -> list[jax.Array]:

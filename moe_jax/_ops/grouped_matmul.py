@@ -31,6 +31,7 @@ def grouped_matmul(
     group_offset: ArrayLike | None = None,
     out_sharding: NamedSharding | jax.P | None = None,
     *,
+    reduction_order: None = None,
     backend: str = "auto",
 ) -> jax.Array:
     """Multiplies consecutive groups of rows each by its own matrix, as `jax.lax.ragged_dot` does.
@@ -49,10 +50,13 @@ def grouped_matmul(
       group_offset: An integer, which may be traced. `rhs` then holds only the G groups from this
         one on, of all those in `group_sizes`. The rows of the others give zeros.
       out_sharding: Of the result. By default it follows the operands'.
+      reduction_order: JAX 0.12's `ragged_dot` has it. Only its default is implemented.
       backend: As for `MoE`.
     """
     options = precision, preferred_element_type, group_offset, out_sharding
-    return grouped_matmul_general(lhs, rhs, group_sizes, _PLAIN, *options, backend=backend)
+    return grouped_matmul_general(
+        lhs, rhs, group_sizes, _PLAIN, *options, reduction_order=reduction_order, backend=backend
+    )
 
 
 @with_standard_promotion
@@ -66,6 +70,7 @@ def grouped_matmul_general(
     group_offset: ArrayLike | None = None,
     out_sharding: NamedSharding | jax.P | None = None,
     *,
+    reduction_order: None = None,
     backend: str = "auto",
 ) -> jax.Array:
     """`grouped_matmul` with its axes in any order, as in `jax.lax.ragged_dot_general`.
@@ -80,6 +85,11 @@ def grouped_matmul_general(
 
     For batch axes, use `jax.vmap`. The other arguments are those of `grouped_matmul`.
     """
+    if reduction_order is not None:
+        raise NotImplementedError(
+            f"reduction_order must be None, but got {reduction_order!r}. The kernels add in an "
+            "order of their own, which is the same from run to run."
+        )
     lhs, rhs = _checked_operands(lhs, rhs)
     kind, lhs, rhs = _arranged(ragged_dot_dimension_numbers, lhs, rhs)
     sizes = checks.int32s("group_sizes", group_sizes)

@@ -1,5 +1,7 @@
 """The shared expert in the routed experts' launches, at a few tokens."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +11,14 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoE, RoutingRule, WeightFormat
 from moe_jax._backends.base import Routed
+from moe_jax._base.device import Device
 from moe_jax._layer import joined
 from moe_jax._tuning import trial
 from tests.stored.cases import variables_of
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import assert_close, normal
 from tests.support.formats import FORMATS, TO_FP8, name_of
-from tests.support.targets import CARD, INTERPRETED_SLOW, assume_h100, on
+from tests.support.targets import CARD, H100, INTERPRETED_SLOW, assume_h100, on
 
 KINDS = {"bf16": None} | {name_of(each): each for each in FORMATS + TO_FP8}
 call = jax.jit(MoE.__call__)
@@ -196,3 +199,12 @@ def test_it_adds_no_launch_and_is_read_in_place(kind, tokens):
     report = compile_for_h100(MoE.__call__, layer, spec(tokens, 7168))
     assert_clean(report, "gating", "quantize" if tokens == 1 else "sort", "up", "down", "combine")
     assert report.scratch_bytes < 7168 * 2048  # One of its matrices.
+
+
+@pytest.mark.slow
+def test_a_gradient_that_was_traced_for_a_card_says_so_when_lowered_for_the_cpu():
+    gradient = jax.jit(jax.grad(lambda layer, x: layer(x).sum()))
+    with mock.patch("moe_jax._base.device._describe", lambda _: Device("H100", True, H100)):
+        traced = gradient.trace(abstract_layer(), spec(4, 128))
+    with pytest.raises(ValueError, match="was traced for H100"):
+        traced.lower()

@@ -326,3 +326,10 @@ def test_float64_is_summed_in_float64():
     with jax.enable_x64():
         lhs = jnp.array([[1.0, 2.0**-40]])
         assert grouped_matmul(lhs, jnp.ones((1, 2, 1)), [1]).item() == 1 + 2.0**-40
+
+
+def test_only_the_default_reduction_order_is_taken():
+    operands = jnp.ones((2, 1)), jnp.full((1, 1, 1), 3.0), jnp.array([1])
+    assert grouped_matmul(*operands, reduction_order=None).tolist() == [[3.0], [0.0]]
+    with pytest.raises(NotImplementedError, match="reduction_order must be None, but got 'tree'"):
+        grouped_matmul(*operands, reduction_order="tree")
