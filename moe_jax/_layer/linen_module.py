@@ -10,8 +10,8 @@ import jax
 from flax import nnx
 from flax.typing import Initializer
 
-from moe_jax._layer.forward import Layer
 from moe_jax._layer.initializers import unbox
+from moe_jax._layer.methods import Layer
 from moe_jax._layer.parameters import (
     ADAPTERS,
     adapter_axis_names,

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from moe_jax._layer.forward import Layer
 from moe_jax._layer.initializers import unbox
+from moe_jax._layer.methods import Layer
 from moe_jax._layer.parameters import (
     ADAPTERS,
     NAMES,
