@@ -1,7 +1,5 @@
 """The shared expert in the routed experts' launches, at a few tokens."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +9,13 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoE, RoutingRule, WeightFormat
 from moe_jax._backends.base import Routed
-from moe_jax._base.device import Device
 from moe_jax._layer import joined
 from moe_jax._tuning import trial
 from tests.stored.cases import variables_of
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import assert_close, normal
 from tests.support.formats import FORMATS, TO_FP8, name_of
-from tests.support.targets import CARD, H100, INTERPRETED_SLOW, assume_h100, on
+from tests.support.targets import CARD, INTERPRETED_SLOW, assume_h100, mistaken_for_an_h100, on
 
 KINDS = {"bf16": None} | {name_of(each): each for each in FORMATS + TO_FP8}
 call = jax.jit(MoE.__call__)
@@ -204,7 +201,7 @@ def test_it_adds_no_launch_and_is_read_in_place(kind, tokens):
 @pytest.mark.slow
 def test_a_gradient_that_was_traced_for_a_card_says_so_when_lowered_for_the_cpu():
     gradient = jax.jit(jax.grad(lambda layer, x: layer(x).sum()))
-    with mock.patch("moe_jax._base.device._describe", lambda _: Device("H100", True, H100)):
+    with mistaken_for_an_h100():
         traced = gradient.trace(abstract_layer(), spec(4, 128))
     with pytest.raises(ValueError, match="was traced for H100"):
         traced.lower()

@@ -1,5 +1,7 @@
 """A shared expert in a weight format."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from flax import nnx
 import moe_jax
 from moe_jax import MoE, WeightFormat, dequantize, quantize
 from tests.stored.cases import variables_of
+from tests.support.compiler import compile_for_h100, spec
 from tests.support.data import assert_close, normal
 from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, XLA_SLOW, assume_h100, on
 from tests.support.trained import as_if_trained
@@ -146,3 +149,15 @@ def test_orbax_restores_it_and_linen_takes_it(tmp_path):
         restored = nnx.merge(graph, checkpointer.restore(tmp_path / "layer", abstract))
     module = moe_jax.linen.MoE(128, 64, 2, 2, shared_intermediate_size=64, **settings)
     assert_close(jax.jit(module.apply)(variables_of(restored), X), call(layer, X))
+
+
+@pytest.mark.slow
+@pytest.mark.compile
+def test_a_decoding_step_reads_it_in_place():
+    """It is wider than the routed experts, and so has launches of its own."""
+    settings = {"weight_format": "fp8_block", "shared_weight_format": "fp8_block"}
+    settings |= {"shared_intermediate_size": 4096, "param_dtype": jnp.bfloat16}
+    layer = nnx.eval_shape(lambda: MoE(7168, 2048, 16, 8, **settings, rngs=nnx.Rngs(0)))
+    report = compile_for_h100(MoE.__call__, layer, spec(1, 7168))
+    assert report.scratch_bytes < 7168 * 2048  # One of a routed expert's matrices.
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', report.hlo)) <= 8

@@ -1,7 +1,6 @@
 """The router's matmul, in each of the forms that it takes on a GPU."""
 
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,10 @@ import pytest
 from flax import nnx
 
 from moe_jax import MoE
-from moe_jax._base.device import Device
 from moe_jax._routing.logits import logits_of
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import assert_close, normal
-from tests.support.targets import CARD, H100, assume_h100, on
+from tests.support.targets import CARD, assume_h100, mistaken_for_an_h100, on
 
 
 def plain_logits(x, w):
@@ -126,7 +124,7 @@ def test_xla_then_has_one_launch(settings, is_fused):
 def test_stacked_routers_that_were_traced_for_a_card_lower_for_the_cpu():
     layers, x = jax.tree.map(lambda array: array[None], make_layer()), normal(0, (1, 384))
     route = jax.vmap(MoE.route, (0, None))
-    with mock.patch("moe_jax._base.device._describe", lambda _: Device("H100", True, H100)):
+    with mistaken_for_an_h100():
         traced = jax.jit(lambda *arguments: route(*arguments)).trace(layers, x)
     assert "top_k_gating" in str(traced.jaxpr)
     np.testing.assert_array_equal(

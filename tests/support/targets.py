@@ -7,6 +7,7 @@
 import contextlib
 import dataclasses
 import sys
+from unittest import mock
 
 import jax
 import pytest
@@ -78,6 +79,11 @@ def triton_interpreted(card="H100"):
 
 def assume_h100():
     return assume_device(Device("NVIDIA H100 80GB HBM3", True, H100))
+
+
+def mistaken_for_an_h100():
+    """Tracing takes the CPU for a card. Unlike with `assume_h100`, lowering then looks again."""
+    return mock.patch("moe_jax._base.device._describe", lambda _: Device("H100", True, H100))
 
 
 def assume_card(name):
