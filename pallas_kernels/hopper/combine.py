@@ -17,12 +17,13 @@ _THREAD_BYTES = 16
 _ROWS_IN_FLIGHT = 8
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
+@functools.partial(jax.jit, static_argnames=("dtype", "has_shared"))
 def combine(
     rows: jax.Array,
     row_of_pair: jax.Array | OneToken,
     weights: jax.Array | None,
     dtype: DTypeLike,
+    has_shared: bool = False,
     shared_weights: jax.Array | None = None,
 ) -> jax.Array:
     """Returns y[t] = Σⱼ weights[t, j] · rows[row_of_pair[t, j]], summed in float32 in order of j.
@@ -30,16 +31,16 @@ def combine(
     Args:
       rows: [R, H], 16-bit or float32, with H a multiple of 8.
       row_of_pair: int32 [T, k]. A negative entry adds zero, whatever its weight.
-      weights: float32 [T, k], or None for ones. It may lack the last column, a shared expert's.
+      weights: float32 [T, k], or None for ones.
       dtype: Of the result; no wider than that of `rows`.
-      shared_weights: float32 [T, 1], that column, or None for ones.
+      has_shared: Whether `row_of_pair` has one more column, for a shared expert.
+      shared_weights: float32 [T, 1], that expert's, or None for ones.
     """
     (tokens, top_k), width = row_of_pair.shape, rows.shape[1]
     vector = _THREAD_BYTES // rows.dtype.itemsize
     block_columns = WARPGROUP * vector
     blocks_per_token, layout = pl.cdiv(width, block_columns), strided(block_columns, vector)
 
-    has_shared = weights is not None and weights.shape[1] < top_k
     # A loop takes whole rounds of rows. A shared expert's is among the rest, and never alone.
     rounds = (top_k - 2 * has_shared) // _ROWS_IN_FLIGHT
 

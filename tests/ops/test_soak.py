@@ -45,8 +45,13 @@ def test_random_routings_match_and_repeat(backend, kind, token_range):
 @on(CARD)
 @pytest.mark.parametrize(
     ("kind", "tokens", "inner"),
-    [("int4", 1400, 832), ("mxfp4+fp8", 1700, 832), ("fp8_block", 4200, 4096)],
-    ids=["192 traded rows", "256 traded rows", "a sorted copy"],
+    [
+        pytest.param("mxfp4", 1536, 832, id="112 rows"),
+        pytest.param("mxfp4+fp8", 880, 832, id="144 rows"),
+        pytest.param("int4", 1400, 832, id="192 traded rows"),
+        pytest.param("mxfp4+fp8", 1700, 832, id="256 traded rows"),
+        pytest.param("fp8_block", 4200, 4096, id="a sorted copy"),
+    ],
 )
 def test_so_do_the_paths_that_few_shapes_take(backend, kind, tokens, inner):
     soak(backend, np.random.default_rng(0), kind, tokens, 16, 2, 1088, inner)

@@ -73,7 +73,7 @@ def apply_experts(
     rows, _ = kernels.tiled_matmul(operands, tactic=plan.down, dtype=dtype, name="moe_down")
     combine = kernels.combine
     if shared is not None:
-        combine = functools.partial(combine, shared_weights=shared.weights)
+        combine = functools.partial(combine, has_shared=True, shared_weights=shared.weights)
     y = combine(rows, row_of_pair, None if recipe.weight_input else weights, routed.x.dtype)
     kept = arguments, (_narrow_rows(up_terms), _narrow_rows(down_terms, scales))
     return y, Saved(routing, *_named(kept, "moe_preactivations"))
@@ -155,8 +155,8 @@ def _sorted(
     needs_sort = saves or recipe.weight_input or any(map(has_static_scale, matrices))
     if len(ids) == 1 and kernels.takes_one_token and not needs_sort:
         return (OneToken(ids[0], count, tile_rows, has_shared),) * 3
-    options = {"has_shared": True} if has_shared else {"most": recipe.most_pairs}
-    routing = kernels.sort_by_expert(ids, experts=count, tile_rows=tile_rows, **options)
+    sort = functools.partial(kernels.sort_by_expert, ids, experts=count, tile_rows=tile_rows)
+    routing = sort(has_shared=True) if has_shared else sort(most=recipe.most_pairs)
     # Saved rows mean nothing without their order, and a repeated router could flip a near tie.
     return _named(_named(routing, "moe_routing"), "moe_preactivations") if saves else routing
 

@@ -21,7 +21,7 @@ from tests.support.races import interpreted_without_a_race
 from tests.support.targets import CARD, assume_h100, on
 
 # With 32 experts and top-4, these token counts get every tile height.
-_TOKENS = 1, 32, 128, 256, 350, 512, 768, 1000, 1400, 8192
+_TOKENS = 1, 32, 128, 256, 350, 400, 512, 640, 768, 900, 1000, 1400, 8192
 _QUICK = {("fp8", 1), ("int4+zero", 1000)}
 
 
@@ -61,7 +61,7 @@ def test_compiles_cleanly_and_never_expands_the_weights(weight_format, tokens):
 
 
 @on(CARD)
-@pytest.mark.parametrize("tokens", [20, 64, 120, 175, 256, 384, 500, 700])
+@pytest.mark.parametrize("tokens", [20, 64, 120, 175, 230, 280, 340, 400, 450, 500, 700])
 def test_every_tile_height(backend, tokens):
     experts = random_experts(8, 1088, 832, bias=True)
     check(backend, moe_jax.quantize(experts, WeightFormat("int4", 64)), tokens)
@@ -69,7 +69,10 @@ def test_every_tile_height(backend, tokens):
 
 @pytest.mark.parametrize(
     ("activations", "load", "height"),
-    [(None, 128, 160), (None, 171, 192), (None, 1024, 160), ("fp8", 171, 256), ("fp8", 1024, 256)],
+    [
+        *[(None, 128, 160), (None, 171, 192), (None, 192, 112), (None, 512, 144)],
+        *[(None, 1024, 160), ("fp8", 171, 256), ("fp8", 1024, 256)],
+    ],
 )
 def test_a_tiles_height_follows_the_experts_load(activations, load, height):
     plain = moe_jax.Experts(*[spec(48, 1024, 1024)] * 3)
