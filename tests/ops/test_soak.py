@@ -47,7 +47,7 @@ def test_random_routings_match_and_repeat(backend, kind, token_range):
     ("kind", "tokens", "inner"),
     [
         pytest.param("mxfp4", 1536, 832, id="112 rows"),
-        pytest.param("mxfp4+fp8", 880, 832, id="144 rows"),
+        pytest.param("int4", 880, 832, id="144 rows"),
         pytest.param("int4", 1400, 832, id="192 traded rows"),
         pytest.param("mxfp4+fp8", 1700, 832, id="256 traded rows"),
         pytest.param("fp8_block", 4200, 4096, id="a sorted copy"),

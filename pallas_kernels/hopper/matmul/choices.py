@@ -26,10 +26,10 @@ from pallas_kernels.hopper.matmul.tactic import (
 )
 
 _SWAPPED_ROWS = 16, 32, 48, 64, 96, 128, 160  # The swapped form's usual heights.
-_BETWEEN_ROWS = 80, 112, 144  # Packed tiles are seldom bound by memory, so their padding costs.
+_BETWEEN_ROWS = 80, 112, 144  # For packed weights and 16-bit rows, where padding costs time.
 _TALL, _TALLEST = Form(192, swap=True), Form(256, swap=True)
 # By their height, how long packed tiles take for the same weights, relative to each other.
-_TILE_TIMES = {96: 0.71, 112: 0.8, 128: 0.9, 144: 0.94, 160: 1, 192: 1.23}
+_TILE_TIMES = {96: 0.71, 112: 0.8, 128: 0.86, 144: 0.92, 160: 1, 192: 1.23}
 _FP8_TILE_TIMES = {96: 0.81, 128: 0.88, 160: 1, 192: 1.19, 256: 1.33}
 _WIDEST = 256  # Weight columns in a tile, over all its matrices: the most that wgmma spans.
 # Blocks that run side by side share rows through L2 even when a whole band is too large for it.
@@ -52,10 +52,10 @@ class HopperChoices(Choices[HopperTactic]):
         if self.coding.kind == "fp8":
             return [Form(CHUNK, False), LARGE]
         # Each decoded weight should serve as many rows as the registers allow.
+        if self.coding.to_fp8:
+            return [*swapped, _TALL] if self.has_adapters else [*swapped, _TALL, _TALLEST]
         if self.coding.is_packed:
-            swapped = sorted([*swapped, *(Form(rows, True) for rows in _BETWEEN_ROWS)])
-            has_tallest = self.coding.to_fp8 and not self.has_adapters
-            return [*swapped, _TALL, _TALLEST] if has_tallest else [*swapped, _TALL]
+            return sorted([*swapped, *(Form(rows, True) for rows in _BETWEEN_ROWS), _TALL])
         return [*swapped, LARGE] if self.has_adapters else [*swapped, _TALL, LARGE]
 
     @property
@@ -156,7 +156,7 @@ class HopperChoices(Choices[HopperTactic]):
         if self.coding.to_fp8:
             return 256 if tile_rows == 16 and self.shape[1] >= 256 else FP8_BLOCK
         is_lightest = (tile_rows, self.coding.bits) == (16, 4)
-        has_room = tile_rows <= 96 or (tile_rows, self.coding.bits) == (_TALL.tile_rows, 4)
+        has_room = tile_rows <= 112 or (tile_rows, self.coding.bits) == (_TALL.tile_rows, 4)
         deepest = min(256 if is_lightest else 128 if has_room else CHUNK, self.shape[1])
         return next(depth for depth in (256, 128, CHUNK) if depth <= deepest)
 
