@@ -12,11 +12,11 @@ from moe_jax._checkpoints import (
 )
 from moe_jax._experts.activations import ClampedSwiGLU, SoftcappedSwiGLU
 from moe_jax._experts.weights import Experts
+from moe_jax._layer.accumulate import accumulate
 from moe_jax._layer.adapters import add_lora, merge_lora
 from moe_jax._layer.convert import dequantize, quantize
 from moe_jax._layer.nnx_module import MoE
 from moe_jax._layer.variables import Frozen, RoutingTable, SelectionBias
-from moe_jax._ops.accumulate import accumulate
 from moe_jax._ops.apply_experts import apply_experts
 from moe_jax._ops.grouped_matmul import grouped_matmul, grouped_matmul_general
 from moe_jax._ops.route import route

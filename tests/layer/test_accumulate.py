@@ -146,6 +146,42 @@ def test_an_nnx_layer(backend):
     assert_all_close(actual, plain_sum(nnx.grad(loss), layer, xs), 1e-3)
 
 
+class Stateful(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first, self.last = nnx.Linear(8, 8, rngs=rngs), nnx.Linear(8, 8, rngs=rngs)
+        self.last.kernel, self.again = self.first.kernel, self.first
+        self.norm, self.dropout = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.last(self.again(self.dropout(self.norm(self.first(x))))).var()
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, nnx.jit], ids=["eager", "jit"])
+def test_tied_weights_random_numbers_and_statistics_are_those_of_a_loop(wrap):
+    model, twin, function = Stateful(), Stateful(), nnx.grad(lambda model, x: model(x))
+    step, one = wrap(accumulate(function)), nnx.jit(function)
+    for _ in range(2):
+        expected = jax.tree.map(lambda *parts: sum(parts), *(one(twin, x) for x in XS))
+        actual = step(model, XS)
+        assert jax.tree.structure(actual) == jax.tree.structure(expected)
+        for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert_all_close(nnx.state(model, nnx.BatchStat), nnx.state(twin, nnx.BatchStat), 1e-5)
+
+
+def test_a_model_that_does_not_change_may_be_closed_over():
+    model = nnx.Dict(w=nnx.Variable(W))
+    total = jax.jit(lambda xs: accumulate(lambda model, x: x @ model.w[...])(model, xs))(XS)
+    assert_all_close(total, (XS @ W).sum(0), 1e-6)
+
+
+def test_sharded_micro_batches_are_refused():
+    mesh = jax.make_mesh((3,), ("a",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="must not be sharded"):
+        accumulate(lambda _, x: x)(None, jax.device_put(np.ones((3, 2)), jax.P("a")))
+
+
 @pytest.mark.slow
 def test_a_linen_layer_over_a_mesh():
     mesh = jax.make_mesh((2, 2), ("data", "expert"), (jax.sharding.AxisType.Auto,) * 2)
