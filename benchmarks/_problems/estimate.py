@@ -82,16 +82,19 @@ class _Device:
         workload, passes = self._workload, 1 + self._workload.is_training
         # The sorted rows at both widths. Training adds the activation's arguments.
         inner = self._share.intermediate * (workload.matrices if workload.is_training else 1)
-        # With frozen experts, there is no room for their gradients that scratch could borrow.
+        # Scratch borrows the room of the experts' gradients, unless those are absent or sums.
+        batches = block.module.micro_batches
         is_frozen = workload.is_training and (workload.weight_format or block.module.lora_rank)
-        sorted_rows = self._rows * ((2 if is_frozen else 1) * block.width + inner) * self._itemsize
+        wide_rows = 2 if is_frozen or batches > 1 else 1
+        sorted_rows = self._rows * (wide_rows * block.width + inner) * self._itemsize
         # In float32: the router's logits, and the shared expert's inner rows and result.
         shared = block.module.shared and 3 * block.module.shared / self._entry.tp + workload.hidden
         dense = 4 * self._tokens * (workload.experts + shared)
         # The backward pass adds up the gradients of the rounds that an overflow would take.
         rounds = 2 * gradient_bytes * (self._entry.ep > 1)
         buffers = 2 * (self.token_bytes + self._exchange_bytes(block))  # In and out.
-        return sorted_rows + passes * (dense + buffers) + rounds + self._copies(block)
+        waiting = (batches - 1) * self.token_bytes
+        return sorted_rows + passes * (dense + buffers + waiting) + rounds + self._copies(block)
 
     def kept(self, block: Block) -> float:
         arguments = (self._workload.matrices - 1) * self._share.intermediate * self._itemsize

@@ -12,6 +12,12 @@ from benchmarks._results.series import BySize, Series
 from benchmarks._values import UsageError
 
 _MAX_BARS = 100  # More would be no overview.
+# What a row may say beside its time: the heading, the unit and the format of each.
+_COSTS = {
+    "weight_bytes": ("weights MB", 1e6, ",.0f"),
+    "peak_bytes": ("peak MB", 1e6, ",.0f"),
+    "format_error": ("against bf16", 1, ".1e"),
+}
 
 
 def _as_text(text: str) -> str:
@@ -33,6 +39,11 @@ def _table(series: Series) -> Iterator[str]:
     headings = [series.axis, *(f"{_as_text(name)}, µs" for name in series.rows)]
     launches = series.figures(OURS, "launches")
     headings += ["limit, µs", "of limit"] * bool(limits) + ["launches"] * bool(limits and launches)
+    timed = len(headings)
+    costs = [
+        (found, *form) for name, form in _COSTS.items() if (found := series.figures(OURS, name))
+    ]
+    headings += [heading for _, heading, _, _ in costs]
     yield f"| {' | '.join(headings)} |"
     yield "|" + "--:|" * len(headings)
     ratios = series.ratios
@@ -42,7 +53,11 @@ def _table(series: Series) -> Iterator[str]:
         if size in limits and size in ours:
             cells += f"{limits[size]:,.1f}", f"{limits[size] / ours[size]:.0%}"
             cells += [f"{launches[size]:.3g}"] if size in launches else []
-        yield f"| {' | '.join(cells + [''] * (len(headings) - len(cells)))} |"
+        cells += [""] * (timed - len(cells))
+        cells += (
+            format(of[size] / unit, spec) if size in of else "" for of, _, unit, spec in costs
+        )
+        yield f"| {' | '.join(cells)} |"
 
 
 def section(series: Series, plot: str | None = None) -> str:

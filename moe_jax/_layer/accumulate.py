@@ -74,7 +74,8 @@ def _add_up(step: Callable[..., Any], parts: Parts, microbatches: Any) -> tuple[
         return jax.tree.map(pick, microbatches)
 
     jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(parts, microbatch(0))
-    sums_tree, tree = jax.tree.structure(shapes[0]), jax.tree.structure(parts)
+    trees: list[Any] = [*map(jax.tree.structure, shapes)]
+    sums_tree, tree = trees
     before, after = jaxpr.invars[: tree.num_leaves], jaxpr.outvars[sums_tree.num_leaves :]
     is_new = tree.unflatten(old is not new for old, new in zip(before, after, strict=True))
     changing = [i for i in parts if _is_state(parts[i]) and any(jax.tree.leaves(is_new[i]))]

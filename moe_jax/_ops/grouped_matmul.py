@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
@@ -203,8 +204,8 @@ def _checked_offset(group_offset: Any, kind: Kind, groups: int, count: int) -> j
     if offset.size != 1:
         raise ValueError(f"group_offset must be one integer, but its shape is {offset.shape}.")
     checks.count("G, the number of groups in rhs,", groups, most=count)
-    if isinstance(group_offset, int):
-        checks.count("group_offset", group_offset, least=0, most=count - groups)
+    if isinstance(group_offset, int | np.integer | np.ndarray):  # Reading these takes no wait.
+        checks.count("group_offset", np.asarray(group_offset).item(), least=0, most=count - groups)
     return offset
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import layer
+from benchmarks import layer, suite
 from benchmarks._problems.cards import CARDS
 from benchmarks._problems.estimate import estimate
 from benchmarks._problems.layer import Entry, Module, Workload
@@ -28,6 +28,17 @@ def test_it_agrees_with_the_measured_rows():
         assert 1 < row["microseconds"] / found.limit_microseconds < 2.1
         if row["peak_bytes"]:
             assert 1 <= (found.total - found.optimizer) / row["peak_bytes"] < 1.15
+
+
+def test_it_never_promises_a_measured_training_step_much_less_memory_than_it_took():
+    rows, layers = files.read(ROOT / "docs/h100_training.csv"), suite.TABLES["training"].rows
+    assert {row["name"] for row in rows} == layers.keys()
+    for row in rows:
+        own = layers[row["name"]]
+        settings = {"module": Module()} | own.settings
+        workload = Workload(*PRESETS[own.preset][:4], "swiglu", own.dtype, **settings)
+        found = estimate(Entry(workload, own.tokens), *own.tokens, CARDS["h100"])
+        assert 0.995 < (found.total - found.optimizer) / row["peak_bytes"] < 1.2
 
 
 @pytest.mark.parametrize(

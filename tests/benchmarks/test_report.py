@@ -91,6 +91,15 @@ def test_the_report_shows_launches(tmp_path, capsys):
     assert (header[-12:], row[-14:]) == ("| launches |", "| 75% | 10.3 |")
 
 
+def test_the_report_shows_what_a_format_costs(tmp_path, capsys):
+    text = STORED.replace("versions\r", "versions,weight_bytes,format_error\r")
+    (tmp_path / "rows.csv").write_bytes(text.replace(",v\r", ",v,27000000,0.19\r").encode())
+    report.main([str(tmp_path / "rows.csv")])
+    header, _, row = capsys.readouterr().out.splitlines()[2:5]
+    assert header.endswith("| weights MB | against bf16 |")
+    assert row.endswith("| 75% | 27 | 1.9e-01 |")
+
+
 def test_a_stored_file_of_version_3_keeps_its_stacks_apart():
     found = series.group(files.read(ROOT / "tests/stored/results/stack.csv"))
     assert [each.settings[-2:] for each in found] == [

@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -77,6 +78,7 @@ CASES = {
     "group_sizes must hold integers": lambda: ragged(size_dtype=float),
     "no product with preferred_element_type=half!": lambda: ragged(preferred_element_type="half!"),
     "group_offset must be between 0 and 1": lambda: ragged(sizes=(3,), group_offset=2),
+    "group_offset must be between 0 and 0": lambda: ragged(group_offset=np.int32(1)),
     "group_offset must be one integer": lambda: ragged(group_offset=[0, 1]),
     "groups in rhs, must be between 1 and 1": lambda: ragged(sizes=(1,), group_offset=0),
     "needs a mesh": lambda: ragged(out_sharding=jax.P("x")),
