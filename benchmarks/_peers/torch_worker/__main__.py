@@ -67,6 +67,8 @@ def _on_host(program: Callable[[], Any], runs: int) -> tuple[Any, list[Any]]:
 
 def main() -> None:
     folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
+    # Inductor's cache would reuse code for another CPU's vector width, which overruns its buffers.
+    torch.compiler.config.cache_key_tag += torch.backends.cpu.get_cpu_capability()
 
     def load(array: np.ndarray) -> Any:
         tensor = torch.from_numpy(array).to(settings["device"])
