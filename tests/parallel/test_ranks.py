@@ -81,14 +81,23 @@ def test_ragged_runs_or_says_what_it_needs(placement, flags, runs):
         check(placement, "ragged:1:4096:bf16", XLA_FLAGS=flags)
 
 
+def check_direct(*cases, **options):
+    refusal = pytest.raises(AssertionError, match=r"ValueError: A direct .* needs JAX 0\.12")
+    with contextlib.nullcontext() if IS_NEW else refusal:
+        check(as_one_host, *cases, **options)
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("dispatch", ["direct", "direct_ring"])
 def test_direct_writes_and_500_calls_in_a_row(dispatch, ranks):
-    check(as_one_host, f"{dispatch}:1:256:bf16:{500 if ranks == 4 else 30}", ranks=ranks)
+    check_direct(f"{dispatch}:1:256:bf16:{500 if ranks == 4 else 30}", ranks=ranks)
 
 
 def test_direct_writes_with_a_tensor_axis_fp8_and_several_rounds():
-    check(as_one_host, "direct:2:512:fp8_block", "direct:1:12000:bf16", "direct_ring:2:512:mxfp4")
+    """On JAX's default allocator, where shared buffers lie in one pool with all the others."""
+    cases = "direct:2:512:fp8_block", "direct:1:12000:bf16", "direct_ring:2:512:mxfp4"
+    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.03"}
+    check_direct(*cases, **pool)
 
 
 def test_direct_writes_across_hosts_are_refused():

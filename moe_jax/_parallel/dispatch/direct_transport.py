@@ -13,7 +13,7 @@ from jax.experimental.compute_on import compute_on
 from moe_jax._base.context import with_standard_promotion
 from moe_jax._base.device import current_device
 from moe_jax._base.indexing import take
-from moe_jax._parallel.dispatch.exchange import spans_hosts
+from moe_jax._parallel.dispatch.exchange import spans, spans_hosts
 from pallas_kernels.contract import Gpu, vary_like
 
 _UNWRITTEN = 0x7FFF7FFF  # NaN in every float type, and no expert's id.
@@ -84,6 +84,11 @@ def check_mesh(groups: np.ndarray) -> None:
         raise ValueError(
             "A direct dispatch needs every device of the mesh on one host, with no NCCL_HOSTID. "
             "dispatch='auto' works anywhere."
+        )
+    # In JAX 0.11, some programs' buffers are not aligned as NCCL needs in order to share them.
+    if spans(groups.reshape(1, -1), "process_index") and jax.__version_info__ < (0, 12):
+        raise ValueError(
+            "A direct dispatch between processes needs JAX 0.12. dispatch='auto' works anywhere."
         )
     ids = sorted(each.id for each in groups.flat)
     if device.is_gpu and ids != list(range(len(ids))):
