@@ -1,6 +1,7 @@
 """The tactics that the tuner may try."""
 
 import itertools
+import random
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,9 @@ import moe_jax
 from moe_jax._backends.choice import BACKENDS
 from moe_jax._experts.activations import ACTIVATIONS
 from moe_jax._tuning import trial
+from moe_jax._tuning.lookup import BUCKETS
+from moe_jax._tuning.search import search
+from moe_jax._tuning.timer import Timing
 from tests.support.compiler import assert_clean, compile_for_h100, spec
 from tests.support.data import normal, random_experts, random_routes
 from tests.support.formats import FORMATS, TO_FP8, name_of
@@ -65,6 +69,22 @@ def test_the_heuristics_plan_is_always_listed(kind):
             job = job_for(abstract_experts(kind, *shape), kind)
         assert all(job.allows(job.heuristic(int(1.7**power))) for power in range(22))
         assert all(len(set(each.tactics)) == len(each.tactics) for each in job.matmuls.values())
+
+
+@pytest.mark.parametrize("name", ["hopper", "triton"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_search_tries_only_listed_plans(kind, name):
+    """A table's entry with any other would be ignored when it is read."""
+    rng = random.Random(0)
+
+    def measure(plans):
+        return [Timing(1 + rng.random(), {}) for _ in plans]
+
+    for shape, is_training in itertools.product([(48, 7168, 2048), (8, 256, 64)], [False, True]):
+        with assume_h100():
+            job = BACKENDS[name].job(abstract_experts(kind, *shape), 8, jnp.bfloat16, is_training)
+        tried = (plan for tokens in BUCKETS[::2] * 2 for plan in search(job, tokens, measure))
+        assert not {str(plan) for plan in tried if not job.allows(plan)}
 
 
 @on(CARD)

@@ -71,7 +71,7 @@ class HopperChoices(Choices[HopperTactic]):
     def tactic(self, form: Form, width: int) -> HopperTactic:
         consumers = min(2, width // CHUNK) if form.swap else form.tile_rows // CHUNK
         if self._has_one_chunk(form):  # That leaves no choice of width.
-            width = 2 * CHUNK // self.matrices
+            width, consumers = 2 * CHUNK // self.matrices, 2
         row_tile_bytes = form.tile_rows * self.shape[1] * self.coding.row_item_bytes
         band_tiles = max(_MIN_BAND_TILES, self.gpu.l2_bytes // 2 // row_tile_bytes)
         depth = self._depth(form.tile_rows)
