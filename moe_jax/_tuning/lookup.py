@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from moe_jax._backends.plans import Job, Plan
 from moe_jax._base.context import warn_once
 from moe_jax._tuning.table import Table, TableError
-from pallas_kernels.contract import Choices, Tactic
+from pallas_kernels.contract import Choices, Form, Tactic
 
 VARIABLE = "MOE_JAX_TUNING"
 SHIPPED = Path(__file__).with_name("h100.json")
@@ -53,17 +53,31 @@ def tactic_for(like: Job, choices: Choices, rows: int) -> Tactic | None:
 
 
 def _stored(job: Job, rows: int) -> Plan | None:
-    """None if there is no entry, or if the heuristic won."""
+    """None if no entry suits, or if the heuristic won."""
     tokens = math.ceil(rows / job.top_k)
     counts = tokens, next((bucket for bucket in BUCKETS if bucket >= tokens), BUCKETS[-1])
     for (path, table), count in itertools.product(_tables(), counts):
         try:
-            return table.find(job, count)
+            plan = table.find(job, count)
         except KeyError:
             continue
         except TableError as error:
             warn_once(f"moe_jax is ignoring part of {path}: {error}. Tune again to replace it.")
+            continue
+        if plan is None or count <= tokens or _suits_fewer(plan, job, rows, count * job.top_k):
+            return plan
     return None
+
+
+def _suits_fewer(plan: Plan, job: Job, rows: int, tuned_rows: int) -> bool:
+    """A tile's height suits one load: fewer rows could leave it half empty, or just spill over."""
+
+    def cut(rows: int) -> tuple[Form, int]:
+        form = job.heuristic(rows).form
+        return form, math.ceil(rows / job.experts / form.tile_rows)
+
+    form, tiles = cut(rows)
+    return plan.form == form or (form, tiles) == cut(tuned_rows)
 
 
 def _tables() -> Tables:

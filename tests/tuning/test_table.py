@@ -84,9 +84,35 @@ def test_the_exact_count_then_the_next_bucket_then_the_heuristic(path, caplog):
     merge(
         path, entry(100, 1), entry(128, 2), entry(16, 3), entry(8192, 4), entry_for(JOB, 99, None)
     )
-    assert [at(n) for n in (100, 101, 65, 16, 8000)] == [plan_with(i) for i in (1, 2, 2, 3, 4)]
-    assert all(map(is_heuristic, (15, 64, 99, 129)))
+    assert [at(n) for n in (100, 101, 80, 16, 8000)] == [plan_with(i) for i in (1, 2, 2, 3, 4)]
+    assert all(map(is_heuristic, (15, 64, 65, 99, 129)))
     assert not caplog.records
+
+
+@pytest.fixture
+def packed_job():
+    """An int4 layer whose best height changes several times between two buckets."""
+    matrix = jax.eval_shape(lambda w: moe_jax.quantize(w, "int4"), spec(48, 2048, 2048))
+    with assume_h100():
+        return Hopper().job(moe_jax.Experts(matrix, matrix, matrix), 8, jnp.bfloat16, False)
+
+
+def test_an_entry_does_not_force_its_height_on_lighter_loads(path, packed_job):
+    job = packed_job
+    heights = {n: job.heuristic(n * 8).form for n in range(520, 2049, 8)}
+    tuned = {n: plan_with(job.matmuls["up"].forms.index(heights[n]), job) for n in (1024, 2048)}
+    merge(path, *(entry_for(job, n, plan) for n, plan in tuned.items()))
+    assert len(set(heights.values())) >= 4
+    assert {n: at(n, job).form for n in heights} == heights
+    assert [at(n, job) for n in (1000, 1024, 2000)] == [tuned[1024], tuned[1024], tuned[2048]]
+
+
+def test_a_height_that_beat_the_heuristics_serves_only_loads_like_its_own(path, packed_job):
+    job = packed_job
+    merge(path, entry(2048, 6, job))  # Tiles of 112 rows, in place of 192.
+    assert [at(n, job).form.tile_rows for n in (2048, 2000)] == [112, 112]
+    assert job.heuristic(1032 * 8).form == job.heuristic(2048 * 8).form  # But with fewer tiles.
+    assert all(is_heuristic(n, job) for n in (1032, 1280, 1792))
 
 
 @pytest.mark.parametrize("is_shipped", [False, True])
