@@ -259,14 +259,14 @@ def layout_of(settings: Settings) -> Layout | None:
     if settings.parallel is None:
         return None
     layout, sizes = Layout.of(settings.parallel), sizes_of(settings)
-    if settings.shared_intermediate_size:
-        shared_format = resolve_format(settings.shared_weight_format)
-        layout = layout.fit_shared(
-            settings.hidden_size, settings.shared_intermediate_size, shared_format
-        )
     if (compute_format := resolve_format(settings.compute_format)) is not None:
-        return layout.fit(sizes, compute_format).rounding_to(compute_format, sizes["E"])
-    return layout.fit(sizes, resolve_format(settings.weight_format))
+        layout = layout.fit(sizes, compute_format).rounding_to(compute_format, sizes["E"])
+    else:
+        layout = layout.fit(sizes, resolve_format(settings.weight_format))
+    if inner := settings.shared_intermediate_size:  # Last, or it would get the blame for both.
+        shared_format = resolve_format(settings.shared_weight_format)
+        return layout.fit_shared(settings.hidden_size, inner, shared_format)
+    return layout
 
 
 @dataclasses.dataclass(unsafe_hash=True)

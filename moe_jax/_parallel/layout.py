@@ -187,7 +187,11 @@ class Layout:
 
     def fit_shared(self, hidden: int, inner: int, weight_format: WeightFormat | None) -> Self:
         """For a shared expert. Where the tensor axis cannot split it, each device has all of I."""
-        self.fit({"E": 0, "H": hidden, "I": 0}, weight_format)
+        try:
+            self.fit({"E": 0, "H": hidden, "I": 0}, weight_format)
+        except ValueError as error:
+            advice = " Or pass shared_weight_format=None." * bool(weight_format)
+            raise ValueError(f"For the shared expert, {error}{advice}") from error
         if weight_format is None or self.size(self.tensor_axes) == 1:
             splits_shared = inner % self.size(self.tensor_axes) == 0
         else:

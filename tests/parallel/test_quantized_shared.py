@@ -51,7 +51,9 @@ def test_it_stays_whole_where_the_tensor_axis_would_cut_its_blocks():
 
 def test_fsdp_must_not_cut_its_blocks():
     settings = {"shared_weight_format": "fp8_block", "parallel": parallel_over(fsdp=2)}
-    with pytest.raises(ValueError, match="hidden size, 128, into whole blocks of 128"):
+    with pytest.raises(
+        ValueError, match=r"shared expert.*hidden size, 128, into whole blocks of 128"
+    ):
         make_layer(128, **settings)
 
 
