@@ -56,7 +56,8 @@ def quantize(
         take on this option, and keep their codes, scales and other options. So does a
         quantised shared expert whose format has the same name.
       shared: For a `MoE`, whether to quantise its shared expert too. Routed experts that are
-        already in the named format keep their codes, and the shared expert takes their options.
+        already in the named format keep their codes, and the shared expert takes their options,
+        `activations` among them.
 
     Returns:
       A `QuantizedArray`, or the like of `weights` with its experts' matrices quantised.
@@ -68,6 +69,10 @@ def quantize(
         if has_options or activations is not None:
             raise ValueError("With a WeightFormat, set group_size and the other options inside it.")
     elif held and held.name == weight_format and not has_options:
+        # A call that only adds the shared expert must not switch the routed ones back.
+        adds_shared = shared and isinstance(weights, MoE) and not weights.shared_weight_format
+        if adds_shared and activations is None:
+            activations = held.activations
         weight_format = dataclasses.replace(held, activations=activations)
     else:
         weight_format = WeightFormat(weight_format, group_size, **flags, activations=activations)
@@ -97,7 +102,9 @@ def _quantized_layer(layer: MoE, weight_format: WeightFormat, shared: bool) -> M
     new, of_shared = nnx.clone(layer), held_format(layer, SHARED + "w_up")
     new.compute_format = None  # Its rounding is now done for good.
     new.weight_format = weight_format
-    if of_shared and of_shared.name == weight_format.name and layer.weight_format:
+    # If the routed experts set no options, `shared` asks for exactly those of the call.
+    is_asked = shared and not layer.weight_format
+    if of_shared and of_shared.name == weight_format.name and not is_asked:
         activations = weight_format.activations
         new.shared_weight_format = dataclasses.replace(of_shared, activations=activations)
     elif shared:

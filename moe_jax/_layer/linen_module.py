@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 from flax.typing import Initializer
 
+from moe_jax._experts.weights import prefix_of
 from moe_jax._layer.initializers import unbox
 from moe_jax._layer.methods import Layer
 from moe_jax._layer.parameters import (
@@ -19,7 +20,7 @@ from moe_jax._layer.parameters import (
     parameters,
     state_shapes,
 )
-from moe_jax._layer.settings import check_settings, documents_settings, held_format
+from moe_jax._layer.settings import FORMAT_SETTINGS, check_settings, documents_settings, held_format
 from moe_jax._layer.variables import STATE, Frozen, metadata_of, stored_names
 from moe_jax._quant.array import QuantizedArray, abstract_matrix
 from moe_jax._quant.format import WeightFormat
@@ -62,7 +63,9 @@ class MoE(Layer, nn.Module):
                 init = _partitioned(parameter.init, name, parameter.metadata)
                 if name in ADAPTERS:
                     arrays[name] = self._adapter(name, init, parameter.shape)
-                elif parameter.format is None:
+                    continue
+                self._check_collection(name, parameter.format)
+                if parameter.format is None:
                     box = self.param(name, init, parameter.shape, self.param_dtype, unbox=False)
                     arrays[name] = self._unbox(box)
                 else:
@@ -71,6 +74,17 @@ class MoE(Layer, nn.Module):
             if shape is not None:
                 arrays[name] = self.variable(STATE[name][1], name, initial_state, self, name).value
         self._held = arrays
+
+    @nn.nowrap
+    def _check_collection(self, name: str, weight_format: WeightFormat | None) -> None:
+        """Flax would say only that a variable is missing."""
+        own, other = ("quantized", "params") if weight_format else ("params", "quantized")
+        if self.has_variable(other, name) and not self.has_variable(own, name):
+            raise ValueError(
+                f"With {FORMAT_SETTINGS[prefix_of(name)]}={weight_format}, {name} belongs in the "
+                f"collection {own!r}, but it is in {other!r}. Give the module the format that "
+                "these variables have."
+            )
 
     @nn.nowrap
     def _unbox(self, box: Any) -> Any:

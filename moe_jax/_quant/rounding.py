@@ -94,7 +94,8 @@ def block_max(matrix: jax.Array, block: Block) -> jax.Array:
     height, width = _sizes(block, matrix.shape)
     rows, columns = matrix.shape
     padded = jnp.pad(matrix, ((0, -rows % height), (0, -columns % width)))
-    return padded.reshape(len(padded) // height, height, -1, width).max((1, 3), initial=0)
+    blocks = padded.reshape(len(padded) // height, height, padded.shape[1] // width, width)
+    return blocks.max((1, 3), initial=0)
 
 
 def spread(per_block: jax.Array, block: Block, shape: tuple[int, ...]) -> jax.Array:

@@ -14,6 +14,7 @@ from moe_jax import MoE, WeightFormat, dequantize, quantize
 from tests.stored.cases import variables_of
 from tests.support.compiler import compile_for_h100, spec
 from tests.support.data import assert_close, normal
+from tests.support.formats import FORMATS, TO_FP8, name_of
 from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, XLA_SLOW, assume_h100, on
 from tests.support.trained import as_if_trained
 
@@ -55,6 +56,51 @@ def test_it_switches_activations_with_routed_experts_of_its_format(name, activat
         WeightFormat("int4", activations="fp8"),
         WeightFormat(name, 32, activations=activations),
     )
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "fp8"), ("fp8", None)])
+def test_it_also_switches_when_the_routed_experts_were_floats(before, after):
+    def requantized():  # As after merge_lora.
+        layer = make_layer(shared_weight_format=WeightFormat("int4", activations=before))
+        return quantize(layer, "int4", activations=after)
+
+    assert formats_of(nnx.eval_shape(requantized)) == (WeightFormat("int4", activations=after),) * 2
+
+
+def test_it_does_not_pass_for_other_options_that_were_asked_for():
+    layer = nnx.eval_shape(lambda: make_layer(shared_weight_format="int4"))
+    with pytest.raises(TypeError, match="shared_w_gate is already quantised"):
+        nnx.eval_shape(lambda each: quantize(each, "int4", group_size=32, shared=True), layer)
+
+
+def test_quantising_it_later_keeps_the_routed_experts_activations():
+    switched = WeightFormat("int4", activations="fp8")
+    both = nnx.eval_shape(lambda: quantize(make_layer(weight_format=switched), "int4", shared=True))
+    assert formats_of(both) == (switched, switched)
+    back = nnx.eval_shape(lambda layer: quantize(layer, "int4", shared=True), both)
+    assert formats_of(back) == (WeightFormat("int4"),) * 2
+
+
+@pytest.mark.parametrize("weight_format", FORMATS + TO_FP8, ids=name_of)
+def test_no_tokens_in_any_format(weight_format):
+    def outputs(x):
+        held = make_layer(weight_format=weight_format, shared_weight_format=weight_format)
+        trained = MoE(128, 128, 2, 2, compute_format=weight_format, rngs=nnx.Rngs(0))
+        gradients = [jax.grad(lambda x, f=f: f(x).sum())(x) for f in (held, trained)]
+        product = moe_jax.grouped_matmul(x, held.w_up[...], jnp.zeros(2, int))
+        return held(x), trained(x), *gradients, product
+
+    shapes = [each.shape for each in jax.eval_shape(outputs, X[:0])]
+    assert shapes == [(0, 128)] * 4 + [(0, 64)]
+
+
+@pytest.mark.parametrize("setting", ["weight_format", "shared_weight_format"])
+@pytest.mark.parametrize(("stored", "given"), [("int4", None), (None, "int4")])
+def test_linen_names_the_format_that_disagrees_with_its_variables(setting, stored, given):
+    module = moe_jax.linen.MoE(128, 64, 2, 2, shared_intermediate_size=64, **{setting: stored})
+    variables = jax.eval_shape(module.init, jax.random.key(0), X)
+    with pytest.raises(ValueError, match=f"With {setting}="):
+        jax.eval_shape(module.clone(**{setting: given}).apply, variables, X)
 
 
 def test_what_cannot_work_is_refused():
