@@ -17,8 +17,10 @@ from moe_jax._checkpoints.model import Model
 from moe_jax._checkpoints.reader import Reader
 from moe_jax._checkpoints.stacking import check_stackable, stack_layers
 from moe_jax._checkpoints.tensors import Weights
+from moe_jax._layer.convert import quantize
 from moe_jax._layer.nnx_module import MoE
 from moe_jax._parallel.config import Parallel
+from moe_jax._quant.format import resolve_format
 
 type Location = str | os.PathLike[str]
 
@@ -29,6 +31,7 @@ def load_layer(
     *,
     dtype: DTypeLike | None = None,
     dequantize: bool = False,
+    activations: str | None = None,
     backend: str = "auto",
     parallel: Parallel | None = None,
     ignore_settings: Collection[str] = (),
@@ -50,6 +53,7 @@ def load_layer(
         Routers are never rounded: they stay as stored unless this is float32.
       dequantize: Whether to give quantised experts as floats, by default in float32. This also
         takes encodings that no `WeightFormat` holds.
+      activations: "fp8" gives 4-bit experts that option of `WeightFormat`, with the same codes.
       backend: As for `MoE`.
       parallel: As for `MoE`. Each process reads only what its own devices hold.
       ignore_settings: Names in config.json that are unknown here, and that you know to be harmless.
@@ -69,6 +73,7 @@ def load_layer(
         progress=False,
         dtype=dtype,
         dequantize=dequantize,
+        activations=activations,
         backend=backend,
         parallel=parallel,
         ignore_settings=ignore_settings,
@@ -104,6 +109,7 @@ def load_layers(
     progress: bool = True,
     dtype: DTypeLike | None = None,
     dequantize: bool = False,
+    activations: str | None = None,
     ignore_settings: Collection[str] = (),
     revision: str | None = None,
     token: str | bool | None = None,
@@ -125,6 +131,8 @@ def load_layers(
     checks.choice("backend", settings.get("backend", "auto"), BACKEND_NAMES)
     if dtype is not None:
         checks.float_dtype("dtype", dtype)
+    if activations is not None:
+        checks.choice("activations", activations, ("fp8",))
     if layers is not None:
         checks.counts("layers", layers, least=0)
 
@@ -139,7 +147,7 @@ def load_layers(
         check_stackable(arguments)
     keeps_shared = not dequantize and "shared_weight_format" not in settings
     read = functools.partial(Reader, dtype=dtype, dequantize=dequantize, keeps_shared=keeps_shared)
-    modules = _each_layer(model, numbers, settings, read)
+    modules = _each_layer(model, numbers, settings, read, activations)
     if progress:
         bar = import_extra("tqdm.auto", "to show progress").tqdm
         modules = iter(bar(modules, "Loading MoE layers", len(numbers), unit="layer"))
@@ -147,7 +155,11 @@ def load_layers(
 
 
 def _each_layer(
-    model: Model, numbers: Sequence[int], settings: Mapping[str, Any], reader_for: Any
+    model: Model,
+    numbers: Sequence[int],
+    settings: Mapping[str, Any],
+    reader_for: Any,
+    activations: str | None,
 ) -> Iterator[MoE]:
     quantization = Quantization(model.source, model.configs)
     module = model.empty_layer(numbers[0], settings)  # Bad settings raise before any download.
@@ -155,7 +167,17 @@ def _each_layer(
         for index, layer in enumerate(numbers):
             module = model.empty_layer(layer, settings) if index else module
             reader_for(module, Contents(model, weights, quantization, layer, module)).fill()
+            if activations is not None:  # One at a time, since switching copies a layer.
+                module = _switched(activations, layer, module)
             yield module
+
+
+def _switched(activations: str, layer: int, module: MoE) -> MoE:
+    if (held := resolve_format(module.weight_format)) is None:
+        raise ValueError(
+            f"activations={activations!r} is for 4-bit experts, but layer {layer} loads as floats."
+        )
+    return quantize(module, held.name, activations=activations)
 
 
 def list_moe_layers(

@@ -79,6 +79,28 @@ def test_stacked_for_scan(copy, axis_type, is_quantized):
     assert stack.w_up.get_metadata()["out_sharding"] == (None, "expert", None, None)
 
 
+def test_4_bit_experts_can_be_loaded_with_fp8_activations():
+    source = QUANTIZED / "awq"
+    expected = moe_jax.quantize(load_layer(source, 0), "int4", activations="fp8")
+    layer = load_layer(source, 0, activations="fp8")
+    stack = load_layers(source, [0], stacked=True, progress=False, activations="fp8")
+    assert layer.weight_format == stack.weight_format == expected.weight_format
+    assert_same_layers(layer, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("awq", {"activations": "int8"}, "activations must be"),
+        ("awq", {"activations": "fp8", "dequantize": True}, "layer 0 loads as floats"),
+        ("fp8_block", {"activations": "fp8"}, "fp8_block has no choice of activations"),
+    ],
+)
+def test_other_experts_cannot(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        load_layer(QUANTIZED / name, 0, **options)
+
+
 def test_layers_that_differ_are_not_stacked(single):
     with edit_tensors(single) as tensors:
         tensors[DOWN] = tensors[DOWN].astype(np.float32)
