@@ -11,7 +11,8 @@ from benchmarks._results.result import OURS
 from benchmarks._results.series import BySize, Series
 from benchmarks._values import UsageError
 
-_MAX_BARS = 100  # More would be no overview.
+_MAX_BARS, _MAX_LINES = 100, 50  # More would be no overview.
+_SIZES_OF_A_SWEEP = 8
 # What a row may say beside its time: the heading, the unit and the format of each.
 _COSTS = {
     "weight_bytes": ("weights MB", 1e6, ",.0f"),
@@ -115,6 +116,10 @@ def write(found: Sequence[Series], folder: Path, plot_format: str, overwrite: bo
     if 1 < sum(len(series.leads) for series in found) <= _MAX_BARS:
         plots.draw_overview(found, folder / f"overview.{plot_format}")
         sections.append(f"![Each point beside its fastest baseline](overview.{plot_format})\n")
+    swept = [series for series in found if len(series.figures(OURS)) >= _SIZES_OF_A_SWEEP]
+    if 1 < len(swept) <= _MAX_LINES:
+        plots.draw_sweep(swept, folder / f"sweep.{plot_format}")
+        sections.append(f"![The swept layers, with their cliffs](sweep.{plot_format})\n")
     for index, series in enumerate(found, start=1):
         plot = f"report-{index}.{plot_format}" if any(map(series.figures, series.rows)) else None
         if plot:

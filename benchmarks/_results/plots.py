@@ -1,7 +1,8 @@
 """The report's plots. Needs matplotlib."""
 
+import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from benchmarks._results.result import OURS
-from benchmarks._results.series import Series
+from benchmarks._results.series import Series, Step
 
 
 def draw(series: Series, path: Path) -> None:
@@ -26,18 +27,16 @@ def draw(series: Series, path: Path) -> None:
     figure.suptitle(textwrap.fill(series.title, 55 * len(panels)), fontsize=10, parse_math=False)
     for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
         panel(series, axes)
-        for axis in axes.xaxis, axes.yaxis:
-            _label_plainly(axis)
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize=8)
+        _finish(axes)
     _save(figure, path)
 
 
 def draw_overview(found: Sequence[Series], path: Path) -> None:
     """A bar for each point that a peer ran too. Those that pass 1 are moe-jax's wins."""
     # A series' number is that of its own plot, which has the whole title.
+    settings = [series.settings for series in found]
     names = [
-        f"{index}. {_short_name(series, found)}: {series.axis} {size}"
+        f"{index}. {_short_name(series.settings, settings)}: {series.axis} {size}"
         for index, series in enumerate(found, start=1)
         for size in series.leads
     ]
@@ -52,9 +51,30 @@ def draw_overview(found: Sequence[Series], path: Path) -> None:
     _save(figure, path)
 
 
-def _short_name(series: Series, found: Sequence[Series]) -> str:
+def draw_sweep(found: Sequence[Series], path: Path) -> None:
+    """moe-jax's times in one figure: a panel for each layer, with a line for each routing."""
+    layers: dict[tuple[str, ...], list[Series]] = {}
+    for series in found:
+        shared = (each for each in series.settings if not each.startswith("routing"))
+        layers.setdefault((f"run {series.place}", *shared), []).append(series)
+    columns = math.ceil(math.sqrt(len(layers)))
+    rows = math.ceil(len(layers) / columns)
+    figure = Figure(figsize=(3.6 * columns, 2.8 * rows), layout="constrained")
+    for place, (settings, routings) in enumerate(layers.items(), start=1):
+        axes = figure.add_subplot(rows, columns, place)
+        for series in routings:
+            times = series.figures(OURS)
+            axes.plot(list(times), list(times.values()), ".-", markersize=3, label=series.routing)
+        _mark_cliffs([step for series in routings for step in series.cliffs], axes)
+        axes.set(xscale="log", yscale="log", xlabel=routings[0].axis, ylabel="µs")
+        axes.set_title(_short_name(settings, layers), fontsize=9, parse_math=False)
+        _finish(axes)
+    _save(figure, path)
+
+
+def _short_name(settings: Sequence[str], others: Collection[Sequence[str]]) -> str:
     """The words that set it apart from the others, or with none, the sizes."""
-    own = [each for each in series.settings if any(each not in s.settings for s in found)]
+    own = [each for each in settings if any(each not in other for other in others)]
     words = [value for each in own if not (value := each.partition(" ")[2]).isdecimal()]
     return textwrap.shorten(", ".join(words or own), 50, placeholder=" …")
 
@@ -62,6 +82,14 @@ def _short_name(series: Series, found: Sequence[Series]) -> str:
 def _save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.hashsalt": ""}):  # So that equal results give equal files.
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _finish(axes: Any) -> None:
+    for axis in axes.xaxis, axes.yaxis:
+        _label_plainly(axis)
+    axes.grid(alpha=0.3)
+    for text in axes.legend(fontsize=8).get_texts():
+        text.set_parse_math(False)  # A routing's name is the user's.
 
 
 def _label_plainly(axis: Any) -> None:
@@ -78,13 +106,17 @@ def _line(axes: Any, series: Series, name: str, xs: Any, ys: Any) -> None:
     axes.plot(list(xs), list(ys), marker="o", markersize=4, label=name, color=color)
 
 
+def _mark_cliffs(cliffs: Sequence[Step], axes: Any) -> None:
+    for index, step in enumerate(cliffs):
+        label = None if index else "cliff"
+        axes.plot(step.sizes, step.times, color="red", linewidth=6, alpha=0.4, label=label)
+
+
 def _times(series: Series, axes: Any) -> None:
     for name in series.rows:
         if times := series.figures(name):
             _line(axes, series, name, times, times.values())
-    for index, step in enumerate(series.cliffs):
-        label = None if index else "cliff"
-        axes.plot(step.sizes, step.times, color="red", linewidth=6, alpha=0.4, label=label)
+    _mark_cliffs(series.cliffs, axes)
     if limits := series.figures(OURS, "limit_microseconds"):
         axes.plot(list(limits), list(limits.values()), "k--_", linewidth=1, label="limit")
     axes.set(xscale="log", yscale="log", xlabel=series.axis, ylabel="µs")

@@ -58,6 +58,10 @@ class Series:
         return f"{self.place}: {', '.join(self.settings)}"
 
     @property
+    def routing(self) -> str:
+        return next(self.points())[1].get("routing") or OURS
+
+    @property
     def sizes(self) -> list[int]:
         return sorted({size for by_size in self.rows.values() for size in by_size})
 

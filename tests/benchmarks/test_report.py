@@ -1,11 +1,12 @@
 import cProfile
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks import layer, report
-from benchmarks._results import files, series
+from benchmarks._results import files, markdown, series
 from tests.benchmarks.results.samples import STORED
 from tests.support.docs import ROOT
 
@@ -81,6 +82,21 @@ def test_a_cliff_is_time_that_grows_over_a_tenth_faster_than_the_tokens(tmp_path
     assert report.main([sweep(tmp_path / "even.csv", {10: 100, 20: 219}), "--fail_on_cliff"]) == 0
     with pytest.raises(ValueError, match="at two sizes or more"):
         report.main([sweep(tmp_path / "point.csv", {10: 100}), "--fail_on_cliff"])
+
+
+def test_a_sweep_has_a_panel_for_each_layer_and_a_line_for_each_routing(tmp_path):
+    ours = files.read(Path(sweep(tmp_path / "one.csv", {1: 100})))[0]
+    rows = [
+        {**ours, "label": label, "routing": routing, "tokens": n, "microseconds": time}
+        for label, cliff in [("$a^$", 5), ("b", 99)]
+        for routing in ("uniform", "$c^$")
+        for n, time in ((n, 100 + n + 500 * (n > cliff)) for n in range(1, 9))
+    ]
+    markdown.write(series.group(rows), tmp_path, "svg", overwrite=False)
+    assert "(sweep.svg)" in (tmp_path / "report.md").read_text(encoding="utf-8")
+    picture = (tmp_path / "sweep.svg").read_text(encoding="utf-8")
+    texts = "$a^$", "b", "uniform", "$c^$", "cliff"
+    assert [picture.count(f"<!-- {text} -->") for text in texts] == [1, 1, 2, 2, 1]
 
 
 def test_the_report_shows_launches(tmp_path, capsys):
