@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 type Value = str | int | float | None
@@ -55,7 +54,7 @@ class Result(NamedTuple):
     peak_bytes: int | None = None  # Of one call: its arguments, results and scratch.
     weight_bytes: int | None = None  # Of the whole module, as it is stored.
     format_error: float | None = None  # Of the output, against that of bfloat16 weights.
-    by_kernel: Mapping[str, float] = MappingProxyType({})  # Microseconds.
+    by_kernel: Mapping[str, float] = {}  # Microseconds.
     launches: float | None = None  # Kernels and copies on a GPU, for each call.
     details: str = ""  # Lines to print under the row.
     is_peer: bool = False

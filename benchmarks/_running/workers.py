@@ -30,6 +30,12 @@ def share_the_device() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 
 
+def start_the_profiler() -> None:
+    """That is slow the first time, so processes do it side by side."""
+    with contextlib.suppress(Exception):  # The first row will meet the same error, and report it.
+        instruments.time_program(jnp.ones(1).copy)
+
+
 class Workers:
     """No row is timed until all are compiled, so nothing else runs beside it, even on the host."""
 
@@ -76,11 +82,10 @@ def _prepare(make: Callable[[Any], Iterable[Step]], plans: Sequence[Any]) -> Non
     for step in _waiting:
         with contextlib.suppress(Exception):  # Its row will meet the same error, and report it.
             step.prepare()
-    with contextlib.suppress(Exception):  # The profiler is slow to start for the first time.
-        instruments.time_program(jnp.ones(1).copy)
+    start_the_profiler()
 
 
 def _next_results() -> list[Result]:
-    rows = [row._replace(by_kernel=dict(row.by_kernel)) for row in _waiting.popleft().results()]
+    rows = list(_waiting.popleft().results())
     gc.collect()  # The next process needs the memory.
     return rows

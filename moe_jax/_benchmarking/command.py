@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -24,3 +25,9 @@ def find_benchmarks() -> None:
     spec = importlib.util.spec_from_file_location("benchmarks", path)
     assert spec is not None
     sys.modules["benchmarks"] = importlib.util.module_from_spec(spec)
+
+
+def call_pickled(function: bytes, *arguments: object) -> None:
+    """For a new process, which must find the benchmarks before it unpickles one of theirs."""
+    find_benchmarks()
+    pickle.loads(function)(*arguments)

@@ -62,7 +62,8 @@ CALLS, RUN_ONCE = trial.CALLS, trial.RUN_ONCE
 normal, uniform_ids, routing_weights = trial.normal, trial.uniform_ids, trial.routing_weights
 relative_error, bytes_in = trial.relative_error, rotation.bytes_in
 in_sequence, rotate, calls_that_fit = trial.in_sequence, rotation.rotate, rotation.calls_that_fit
-ProfilerError, find_benchmarks = timer.ProfilerError, command.find_benchmarks
+ProfilerError = timer.ProfilerError
+find_benchmarks, call_pickled = command.find_benchmarks, command.call_pickled
 open_table = table.merge  # Raises unless the tuner could add to a file.
 # Baselines and references must compute what the layer does.
 type Activation = activations.Activation  # It has `function` and `is_gated`.

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ class Bench:
     activation: Activation
     dtype: jnp.dtype
     deadline: float  # On `time.monotonic`'s clock.
+    while_timing: Callable[[], AbstractContextManager[Any]]
     _compiled: dict[Any, Future[Any]] = dataclasses.field(default_factory=dict)
 
     def operands(self, tokens: int) -> tuple[jax.Array, list[Any], Experts]:

@@ -4,8 +4,11 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
+
+import jax
 
 from moe_jax._backends.plans import Plan
 from moe_jax._tuning import rotation, timer, trial
@@ -56,7 +59,8 @@ class Bucket:
             # The least of many times is partly luck, so time again. This order cancels a drift
             # in the card's clock.
             order = heuristic, best, best, heuristic
-            again = [self._time(plan, timer.GPU_RUNS // 2).microseconds for plan in order]
+            with self.bench.while_timing():
+                again = [self._time(plan, timer.GPU_RUNS // 2).microseconds for plan in order]
             before, after = (again[0] + again[3]) / 2, (again[1] + again[2]) / 2
         winner = best if after < (1 - _NOISE) * before else None
         counts = len(times), sum(map(math.isinf, times.values()))
@@ -80,25 +84,31 @@ class Bucket:
         x, routes, experts = self._operands
         return self.bench.reference(x, *routes[-1], experts)
 
-    def _measure(self, plans: Sequence[Plan]) -> Iterator[timer.Timing]:
-        for plan, compiled in zip(plans, self.bench.compile(plans, self._arguments), strict=True):
-            self.bench.check_deadline()
-            expected = self._expected
-            try:
-                self._programs[plan] = functools.partial(compiled.result(), *self._arguments)
-                self._check(plan, expected)
-                timing = self._time(plan, _SEARCH_RUNS)
-            except Exception as failure:  # One candidate must not cost the others.
-                message = "Tuning skips %s at %d tokens: %s"
-                reason = trial.first_line(failure)
-                logging.getLogger("moe_jax").warning(message, plan, self.tokens, reason)
-                timing = FAILED
-            yield timing
+    def _measure(self, plans: Sequence[Plan]) -> list[timer.Timing]:
+        if not plans:
+            return []
+        programs = self.bench.compile(plans, self._arguments)
+        jax.block_until_ready((self._arguments, self._expected))  # Another tuner may go first.
+        with self.bench.while_timing():
+            return [self._try(*pair) for pair in zip(plans, programs, strict=True)]
 
-    def _check(self, plan: Plan, expected: Any) -> None:
+    def _try(self, plan: Plan, program: Future[Any]) -> timer.Timing:
+        self.bench.check_deadline()
+        try:
+            self._programs[plan] = functools.partial(program.result(), *self._arguments)
+            self._check(plan)
+            return self._time(plan, _SEARCH_RUNS)
+        except Exception as failure:  # One candidate must not cost the others.
+            job, reason = self.bench.job, trial.first_line(failure)
+            layer = f"{job.experts} {job.weights} experts of {job.hidden} × {job.intermediate}"
+            message = "Tuning skips %s for %s at %d tokens: %s"
+            logging.getLogger("moe_jax").warning(message, plan, layer, self.tokens, reason)
+            return FAILED
+
+    def _check(self, plan: Plan) -> None:
         bench = self.bench
         tolerance = trial.tolerance(bench.dtype, bench.experts.w_up, bench.job.is_training)
-        error = trial.relative_error(self._programs[plan]()[-1], expected)
+        error = trial.relative_error(self._programs[plan]()[-1], self._expected)
         if not error < tolerance:
             raise ArithmeticError(f"its error is {error:.1e}, over {tolerance:.0e}")
 

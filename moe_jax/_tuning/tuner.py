@@ -5,7 +5,9 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +47,7 @@ def tune(
     budget_seconds: float = 300.0,
     progress: Callable[[str], None] = _to_stderr,
     on_outcome: Callable[[Outcome], None] | None = None,
+    while_timing: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> list[Outcome]:
     """Finds the fastest tactics for these experts on this GPU, stores them, and starts using them.
 
@@ -62,6 +65,7 @@ def tune(
       budget_seconds: After this long, nothing more starts, and the bucket in hand is dropped.
       progress: Is given a line of text for each count.
       on_outcome: Is given each outcome as soon as it is stored, in place of its line of progress.
+      while_timing: Makes a context for each round of timing, which can pause other work.
 
     Returns:
       The outcomes of the counts that this call finished.
@@ -85,7 +89,9 @@ def tune(
         raise ValueError("Tune in one process, with one device's share of the experts.")
 
     job = chosen.job(experts, int(top_k), dtype, bool(train))
-    bench = Bench(job, experts, resolve_activation(activation), jnp.dtype(dtype), deadline)
+    bench = Bench(
+        job, experts, resolve_activation(activation), jnp.dtype(dtype), deadline, while_timing
+    )
     path = lookup.default_path() if table is None else Path(table).expanduser()
     stored, outcomes = merge(path), list[Outcome]()  # A file that cannot be written is refused now.
     for index, count in enumerate(map(int, counts)):

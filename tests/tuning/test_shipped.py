@@ -1,10 +1,11 @@
 """The table in the wheel must keep up with the kernels' tactics."""
 
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from benchmarks.suite import STANDARD
+from benchmarks import tune
+from benchmarks._problems.standard import STANDARD
 from moe_jax._backends.choice import BACKENDS
 from moe_jax._tuning.lookup import BUCKETS, SHIPPED
 from moe_jax._tuning.table import Table
@@ -12,7 +13,7 @@ from tests.support.targets import assume_h100
 
 
 def job_of(layer):
-    workload = layer.entry("", SimpleNamespace(tokens=None, seed=0)).workload
+    workload = layer.entry("").workload
     with assume_h100():
         return BACKENDS["hopper"].job(
             workload.abstract_experts, workload.top_k, workload.dtype, workload.is_training
@@ -29,6 +30,12 @@ def counts():
 @pytest.mark.parametrize("name", STANDARD)
 def test_covers_each_standard_layer(counts, name):
     assert counts[name] >= ({2048, 4096, 8192} if name.endswith("-train") else set(BUCKETS))
+
+
+def test_the_command_that_renews_it_tunes_the_same_counts(counts):
+    with mock.patch.object(tune.tuning, "run") as run:
+        tune.main(["--standard"])
+    assert {entry.name: set(entry.tokens) for entry in run.call_args.args[1]} == counts
 
 
 def test_has_no_entry_that_cannot_be_used(counts):

@@ -1,9 +1,13 @@
 """The tuner, with made-up kernels and times; and once with the real kernels."""
 
+import contextlib
 import csv
 import dataclasses
+import functools
 import itertools
 import math
+import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +16,8 @@ from flax import nnx
 
 import moe_jax
 from benchmarks import tune as tune_command
+from benchmarks._results import files
+from benchmarks._running import turns
 from moe_jax import tuning
 from moe_jax._backends import reference
 from moe_jax._backends.base import Recipe
@@ -28,9 +34,9 @@ from tests.support.targets import CARD, INTERPRETED_SLOW, TRITON, assume_h100, o
 from tests.tuning.jobs import JOB
 
 
-@pytest.fixture
-def pretend(monkeypatch):
-    """Installs a time for each plan, and a factor on each one's output."""
+@contextlib.contextmanager
+def pretending(monkeypatch):
+    """Gives a function that installs a time for each plan, and a factor on each one's output."""
 
     def install(time_of, factor_of=lambda plan: 1):
         def run(_, routed, experts, recipe):
@@ -43,6 +49,12 @@ def pretend(monkeypatch):
     monkeypatch.setattr(trial, "CALLS", 1)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # The other tests want theirs.
     with assume_h100():
+        yield install
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    with pretending(monkeypatch) as install:
         yield install
 
 
@@ -157,9 +169,69 @@ def test_the_command(pretend, tmp_path, capsys):
     assert "already in" in capsys.readouterr().out
 
 
-def test_the_command_refuses_a_bad_flag_before_it_starts():
-    with assume_h100(), pytest.raises(ValueError, match="--budget"):
-        tune_command.main(["--experts=8", "--hidden=64", "--intermediate=64", "--budget=nan"])
+def tune_together(path, *flags):
+    """The exit status and the rows."""
+    layers = "--top_k=1", "--hidden=64", "--intermediate=64", "--tokens=17", "--jobs=3"
+    with mock.patch.dict(os.environ):
+        status = tune_command.main([*layers, *flags, f"--output={path.parents[1]}/rows.csv"])
+    return status, files.read(path.parents[1] / "rows.csv")
+
+
+def in_another_process(task, fate, turn):
+    if fate == "dies":
+        os._exit(7)
+    with pretending(pytest.MonkeyPatch()) as install:
+        install(lambda plan: 100 - plan.form.tile_rows, lambda plan: 2 if fate == "is wrong" else 1)
+        task(turn)
+
+
+@pytest.mark.slow
+def test_layers_that_are_tuned_together_share_a_table_and_survive_failures(path, monkeypatch):
+    def run(tasks, jobs, run=turns.run):
+        fates = zip(tasks, [None, "dies", None, "is wrong"], strict=True)
+        own = [functools.partial(in_another_process, *pair) for pair in fates]
+        return run(own, jobs)
+
+    monkeypatch.setattr(turns, "run", run)
+    with assume_h100():
+        status, rows = tune_together(path, "--experts=2,3,4,5")
+    tuned = {row["experts"]: row for row in rows if row["implementation"] == "tuned"}
+    assert {experts: row["microseconds"] for experts, row in tuned.items()} == {
+        "2": 68,
+        "3": None,
+        "4": 68,
+        "5": None,
+    }
+    assert tuned["5"]["reason"].startswith("No plan passed at 17 tokens")
+    assert (status, tuned["3"]["reason"]) == (1, "its process ended with status 7")
+    assert sorted(each["key"]["experts"] for each in Table.read(path).entries.values()) == [2, 4]
+
+
+@on(CARD)
+def test_layers_are_tuned_together_on_the_card(backend, path):
+    status, rows = tune_together(path, "--experts=2", "--dtype=bf16,int8", f"--backend={backend}")
+    assert (status, len(rows), len(Table.read(path).entries)) == (0, 4, 2)
+    assert all(row["reason"].endswith(" 0 rejected") for row in rows[1::2])
+
+
+def test_all_timing_is_inside_while_timing_and_no_tracing_is(pretend, monkeypatch):
+    context, seen = mock.MagicMock(), set()
+    context.__exit__.return_value = False
+
+    def note(activity):
+        seen.add((activity, context.__enter__.call_count > context.__exit__.call_count))
+        return 1
+
+    pretend(lambda plan: note("time") * 100 - plan.form.tile_rows, lambda plan: note("trace"))
+    (outcome,) = tuning.tune(random_experts(2), 1, tokens=[17], while_timing=lambda: context)
+    assert outcome.tactics != "heuristic"  # So the winner was timed again.
+    assert seen == {("time", True), ("trace", False)}
+
+
+@pytest.mark.parametrize("flag", ["--budget=nan", "--jobs=0", "--standard"])
+def test_the_command_refuses_a_bad_flag_before_it_starts(flag):
+    with assume_h100(), pytest.raises(ValueError, match=flag.partition("=")[0]):
+        tune_command.main(["--experts=8", "--hidden=64", "--intermediate=64", flag])
 
 
 def test_training_over_frozen_experts_is_tuned_on_the_gradients_that_they_have(pretend):
