@@ -31,7 +31,7 @@ class Hopper(TiledBackend):
             return reason
         for name, width in problem.widths.items():
             # TMA needs rows of whole 16 bytes. Only the plain inner matmuls pad the rest.
-            is_plain = name == "intermediate_size" and not any(problem.formats.values())
+            is_plain = name.endswith("intermediate_size") and not any(problem.formats.values())
             if width % (step := 8 if is_plain and width > WIDTH_STEP else WIDTH_STEP):
                 return f"the kernels need {name} to be a multiple of {step}, not {width}"
         return None

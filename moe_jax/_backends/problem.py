@@ -39,16 +39,17 @@ def experts_problem(
     experts: Experts,
     cast_to: DTypeLike | None = None,
     compute_format: WeightFormat | None = None,
+    prefix: str = "",
 ) -> Problem:
-    """What `apply_experts` asks of a back end, for an x of `dtype`."""
-    matrices = matrices_in(experts)
+    """What `apply_experts` asks of a back end, for an x of `dtype`. `prefix` starts I's name."""
+    matrices, inner = matrices_in(experts), f"{prefix}intermediate_size"
     dtypes = {} if compute_format else _plain_dtypes(**matrices)
     if cast_to is not None:
         dtypes = dict.fromkeys(dtypes, jnp.dtype(cast_to).name)
     return Problem(
         experts.num_experts,
         {"x": jnp.dtype(dtype).name} | dtypes,
-        {"hidden_size": experts.hidden_size, "intermediate_size": experts.intermediate_size},
+        {"hidden_size": experts.hidden_size, inner: experts.intermediate_size},
         {name: compute_format or _kernel_format(w) for name, w in matrices.items()},
         [name for name, array in vars(experts).items() if array is not None],
         compute_format=compute_format,

@@ -66,6 +66,7 @@ def _as_a_routed_expert(
         weight_input=False,
         target=_target_for(settings, rows, experts, narrow or rows.dtype),
         batch_invariant=settings.batch_invariant,
+        prefix=SHARED,
     )
 
     def run(rows: jax.Array, experts: Experts) -> jax.Array:
@@ -77,7 +78,7 @@ def _as_a_routed_expert(
 
 def _target_for(settings: Settings, rows: jax.Array, experts: Experts, dtype: jnp.dtype) -> Target:
     target = Target.of(name := settings.backend, rows)
-    problem = experts_problem(dtype, experts, settings.dtype)
+    problem = experts_problem(dtype, experts, settings.dtype, prefix=SHARED)
     if name == "auto" or not (reason := target.run(BACKENDS[name].obstacle, problem)):
         return target
     if is_quantized(experts.w_up):

@@ -159,6 +159,7 @@ class Pipeline:
     target: Target
     compute_format: WeightFormat | None = None
     batch_invariant: bool = False
+    prefix: str = ""  # `SHARED` for a shared expert, so that messages name its own setting.
 
     def __call__(
         self,
@@ -192,7 +193,7 @@ class Pipeline:
             recipe = dataclasses.replace(recipe, dtype=dtype, **options)
             return backend.apply_experts(routed, experts, recipe)
 
-        problem = experts_problem(tokens_dtype, experts, dtype, self.compute_format)
+        problem = experts_problem(tokens_dtype, experts, dtype, self.compute_format, self.prefix)
         choose = functools.partial(choose_backend, self.target.backend, problem)
         return Staged(self.target, choose, run)(routed, experts)
 

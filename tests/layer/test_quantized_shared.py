@@ -109,8 +109,16 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(TypeError, match="is for a MoE"):
         quantize(layer.experts, "int8", shared=True)
     settings = {"shared_weight_format": "int8", "dtype": jnp.bfloat16, "backend": "hopper"}
-    with assume_h100(), pytest.raises(ValueError, match=r"quantised shared expert.*not 96"):
+    with assume_h100(), pytest.raises(ValueError, match=r"shared_intermediate_size.*not 96"):
         jax.eval_shape(lambda: make_layer(96, **settings)(X))
+
+
+def test_auto_names_the_shared_width_that_slows_it(caplog):
+    settings = {"shared_weight_format": "int8", "dtype": jnp.bfloat16}
+    with assume_h100():
+        jax.eval_shape(lambda: make_layer(96, **settings)(X))
+    (message,) = caplog.messages
+    assert "need shared_intermediate_size to be a multiple of 64, not 96" in message
 
 
 def test_a_layer_of_floats_refuses_its_codes():
