@@ -109,7 +109,8 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(TypeError, match="is for a MoE"):
         quantize(layer.experts, "int8", shared=True)
     settings = {"shared_weight_format": "int8", "dtype": jnp.bfloat16, "backend": "hopper"}
-    with assume_h100(), pytest.raises(ValueError, match=r"shared_intermediate_size.*not 96"):
+    message = r"quantised shared expert.*shared_intermediate_size.*not 96"
+    with assume_h100(), pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda: make_layer(96, **settings)(X))
 
 
