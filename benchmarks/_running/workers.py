@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self
 
+import jax
 import jax.numpy as jnp
 
 from benchmarks._results.result import OURS, Result
@@ -86,6 +87,14 @@ def _prepare(make: Callable[[Any], Iterable[Step]], plans: Sequence[Any]) -> Non
 
 
 def _next_results() -> list[Result]:
+    held = _bytes_held()
     rows = list(_waiting.popleft().results())
-    gc.collect()  # The next process needs the memory.
+    # The next rows need the memory. But a collection visits every compiled program, which takes
+    # seconds in a long sweep, so a step that has freed its own operands is spared it.
+    if _bytes_held() >= held or not _waiting:
+        gc.collect()
     return rows
+
+
+def _bytes_held() -> int:
+    return sum(array.nbytes for array in jax.live_arrays())
