@@ -87,14 +87,10 @@ def _prepare(make: Callable[[Any], Iterable[Step]], plans: Sequence[Any]) -> Non
 
 
 def _next_results() -> list[Result]:
-    held = _bytes_held()
+    held = instruments.bytes_in(jax.live_arrays())
     rows = list(_waiting.popleft().results())
     # The next rows need the memory. But a collection visits every compiled program, which takes
     # seconds in a long sweep, so a step that has freed its own operands is spared it.
-    if _bytes_held() >= held or not _waiting:
+    if instruments.bytes_in(jax.live_arrays()) >= held or not _waiting:
         gc.collect()
     return rows
-
-
-def _bytes_held() -> int:
-    return sum(array.nbytes for array in jax.live_arrays())
