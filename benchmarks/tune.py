@@ -16,7 +16,7 @@ from benchmarks._problems import devices, layer_flags
 from benchmarks._problems.layer import Entry
 from benchmarks._problems.standard import STANDARD
 from benchmarks._results import table
-from benchmarks._running import tuning, workers
+from benchmarks._running import allocator, tuning
 from moe_jax._benchmarking.instruments import TUNABLE
 
 FLAGS = {
@@ -42,7 +42,7 @@ _STANDARD_TRAINING_TOKENS = 2048, 4096, 8192
 def main(argv: Sequence[str]) -> int:
     options = parse_flags(argv, __doc__, FLAGS)
     if options.jobs > 1:
-        workers.share_the_device()
+        allocator.share_the_device()
     return tuning.run(options, _standard(options) if options.standard else _described(options))
 
 

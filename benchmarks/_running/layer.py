@@ -18,7 +18,7 @@ from benchmarks._problems.layer import Entry
 from benchmarks._problems.problem import require_one_sound
 from benchmarks._results import table
 from benchmarks._results.result import OURS, ROUTER, Result
-from benchmarks._running import method, workers
+from benchmarks._running import allocator, method, workers
 from benchmarks._running.block_case import BlockCase
 from benchmarks._running.layer_case import Case, Shared
 from moe_jax._benchmarking import instruments
@@ -98,7 +98,7 @@ def baselines(options: Options, default: Sequence[str]) -> Sequence[str]:
     """Call it before JAX starts. One that the user named gets a row, if only to say why not."""
     names = default if options.baselines is None else options.baselines
     if in_pytorch.MODULES.keys() & names or options.jobs > 1:
-        workers.share_the_device()
+        allocator.share_the_device()
     return names
 
 

@@ -14,6 +14,7 @@ from benchmarks._problems import devices
 from benchmarks._problems.cards import CARDS
 from benchmarks._problems.problem import dtype_of_rows, uses_fp8_cores
 from benchmarks._results.result import OURS, Limits, Result
+from benchmarks._running import allocator
 from benchmarks._running.programs import Calls
 from moe_jax._benchmarking import instruments
 
@@ -55,6 +56,7 @@ class Method:
     def time(self, name: str, calls: Calls, *operands: Any) -> tuple[Any, instruments.Timing]:
         """The last call's result and one call's times."""
         program, count = calls.bind(*operands)
+        allocator.let_memory_settle()
         timing = instruments.time_program(program).per_call(count)
         if (traces := self.options.trace) is not None:
             number = 1 + len(list(traces.glob("[0-9]*-*")))  # Other processes add theirs too.

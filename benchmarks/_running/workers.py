@@ -6,7 +6,6 @@ import contextlib
 import gc
 import itertools
 import multiprocessing
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self
 
@@ -24,11 +23,6 @@ class Step(Protocol):
         """Compiles what it can, and takes little of the device's memory."""
 
     def results(self) -> Iterable[Result]: ...
-
-
-def share_the_device() -> None:
-    """Call it before JAX starts, whose usual allocator never gives memory back."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 
 
 def start_the_profiler() -> None:
