@@ -6,7 +6,7 @@ import time
 from benchmarks._problems import devices
 
 _VARIABLE = "XLA_PYTHON_CLIENT_ALLOCATOR"
-_SETTLING_SECONDS = 0.25  # On an H100, 26 GB no longer slow anything after 0.1 s.
+_SETTLING_SECONDS = 0.25  # On an H100, the slowdown from freeing 26 GB is over within 0.1 s.
 
 
 def share_the_device() -> None:
@@ -15,7 +15,7 @@ def share_the_device() -> None:
 
 
 def let_memory_settle() -> None:
-    """Just after many gigabytes are handed back, memory-bound kernels take up to 17% longer.
+    """Just after many gigabytes are handed back, a memory-bound layer takes up to 17% longer.
 
     Call it before a row, and not between its runs: that would cool the card, and flatter the row.
     """

@@ -17,7 +17,7 @@ def test_limits_are_found_on_this_device():
 
 @pytest.mark.parametrize(
     ("allocator", "has_gpu", "waits"),
-    [("platform", True, ["wait"]), ("default", True, []), ("platform", False, [])],
+    [("platform", True, ["wait"]), ("default", True, []), ("", True, []), ("platform", False, [])],
 )
 def test_a_row_waits_once_if_the_driver_may_have_got_memory_back(
     monkeypatch, allocator, has_gpu, waits
@@ -27,9 +27,13 @@ def test_a_row_waits_once_if_the_driver_may_have_got_memory_back(
     monkeypatch.setattr(devices, "has_gpu", lambda: has_gpu)
     monkeypatch.setattr(time, "sleep", lambda _: events.append("wait"))
 
+    def program():
+        events.append("run")
+        return ["result"]
+
     def bind():
         events.append("bind")  # It may allocate and free too.
-        return lambda: events.append("run") or [0], 1
+        return program, 1
 
     method.Method(parse_flags([], None, method.FLAGS)).time("row", SimpleNamespace(bind=bind))
     first_run = events.index("run")
